@@ -1,0 +1,73 @@
+"""Versioned checkpoints: tensors and plain types, written atomically, with a checksum."""
+
+import hashlib
+import io
+import pickle
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from esper_core import UserError
+from esper_harness.files import write_atomic
+
+__all__ = ["load_checkpoint"]
+
+Checkpoint = dict[str, Any]
+# MIGRATIONS[n - 1] turns version n into n + 1, so adding one raises the version.
+MIGRATIONS: tuple[Callable[[Checkpoint], Checkpoint], ...] = ()
+ZIP_END, ZIP_END_BYTES, CHECKSUM_BYTES = b"PK\x05\x06", 22, 64
+
+
+def save_checkpoint(path: Path, content: Checkpoint) -> None:
+    buffer = io.BytesIO()
+    torch.save(content | {"format_version": len(MIGRATIONS) + 1}, buffer)
+    # The checksum is the zip archive's comment, whose length is the archive's last field. `torch.load` ignores it.
+    body = buffer.getvalue()[:-2] + CHECKSUM_BYTES.to_bytes(2, "little")
+    write_atomic(path, body + hashlib.sha256(body).hexdigest().encode())
+
+
+def is_intact(raw: bytes) -> bool:
+    if raw[-ZIP_END_BYTES:].startswith(ZIP_END):  # saved again with plain `torch.save`: only the CRCs are left
+        return zipfile.ZipFile(io.BytesIO(raw)).testzip() is None
+    return hashlib.sha256(raw[:-CHECKSUM_BYTES]).hexdigest().encode() == raw[-CHECKSUM_BYTES:]
+
+
+def check_version(path: Path, version: object, newest: int) -> int:
+    if not isinstance(version, int) or version < 1:
+        raise UserError(f"{path} was not written by Esper: it has no format version")
+    if version > newest:
+        raise UserError(f"{path} has format version {version}, newer than this Esper's {newest}; upgrade Esper")
+    return version
+
+
+def find_checkpoint(name: str | Path) -> Path:
+    """A file, a run folder, or a pretrained controller's name."""
+    path = Path(name)
+    if path.is_file() or (path / "checkpoint.pt").is_file():
+        return path if path.is_file() else path / "checkpoint.pt"
+    package = Path(__file__).parent  # installed, they are inside the package; in a checkout, beside it
+    shipped = {file.stem: file for folder in (package.parent, package) for file in folder.glob("pretrained/*.pt")}
+    if str(path.parent) in (".", "pretrained") and path.stem in shipped:
+        return shipped[path.stem]
+    raise UserError(f"there is no checkpoint at {name}. The pretrained controllers are: {', '.join(sorted(shipped))}")
+
+
+def load_checkpoint(name: str | Path, needs: str | None = None) -> Checkpoint:
+    """Load a file, a run folder's checkpoint or a pretrained controller. `needs` is a key that it must have."""
+    path = find_checkpoint(name)
+    raw = path.read_bytes()
+    try:
+        if not is_intact(raw):
+            raise UserError(f"{path} is damaged, or is not a checkpoint: its checksum does not match")
+        content = torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
+    except (RuntimeError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
+        raise UserError(f"{path} is damaged, or is not a checkpoint: {str(error).splitlines()[0]}") from error
+    version = content.get("format_version") if isinstance(content, dict) else None
+    for migrate in MIGRATIONS[check_version(path, version, len(MIGRATIONS) + 1) - 1 :]:
+        content = migrate(content)
+    if needs and needs not in content:
+        raise UserError(f"{path} holds no {needs}")
+    return content | {"path": str(path)}

@@ -1,0 +1,162 @@
+"""Paired evaluation: a controller's episodes against their twins, into `eval.csv`."""
+
+import csv
+import io
+import json
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from torch.utils.tensorboard.summary import hparams
+
+from esper_core import Controller, UserError
+from esper_harness.env import task_id
+from esper_harness.export import export_model
+from esper_harness.files import write_atomic
+from esper_harness.pool import Episode, Pool
+from esper_harness.ranks import gather, rank, world_size
+from esper_harness.run import Run
+from esper_harness.settings import flatten
+from esper_harness.stats import estimate
+from esper_harness.telemetry import average, summarise
+
+__all__ = ["evaluate"]
+
+Row = dict[str, Any]
+FIRST_COLUMNS = ("task", "accuracy", "twin_accuracy", "host_params", "final_params", "rent", "score", "kind")
+CONTROLS = (
+    ("proven_score", "unproven seeds removed"),
+    ("scratch_score", "final architecture from the start"),
+    ("wider_score", "host widened to the same size"),
+    ("longer_score", "twin trained for the same FLOPs"),
+)
+
+
+def make_row(episode: Episode, result: Row, twin: Row) -> Row:
+    planted = [line for line in episode.events if line["event"] == "germinated"]
+    row = {
+        "task": episode.task,
+        "twin_accuracy": twin["accuracy"],
+        "score": result["accuracy"] - twin["accuracy"] - result["rent"],
+        "kind": episode.kind,
+        "twin_loss": twin["loss"],
+        "validation_score": episode.validation_score,
+        "rollbacks": episode.states[-1].rollbacks,
+        "plan": " ".join(f"{p['epoch']}:{p['slot']}:{p['blueprint']}:{p['blend']}" for p in planted),
+    }
+    for name, value in sorted(result.items(), key=lambda item: item[0].startswith("accuracy_")):
+        if name.endswith("_net") and not name.startswith("accuracy_"):
+            row[name.replace("_net", "_score")] = value - twin["accuracy"]
+        else:
+            row[name] = value
+    return {name: row[name] for name in FIRST_COLUMNS} | row
+
+
+def make_timeline(episode: Episode, twin: Row) -> Row:
+    """Validation accuracy, and for each slot the stage and blueprint that it had during each epoch."""
+    lanes: dict[str, list[list[Any]]] = {place.name: [] for place in episode.states[0].places}
+    for line in episode.events:
+        if "slot" in line:
+            lanes[line["slot"]].append([line["epoch"], line["event"], line["blueprint"]])
+    curves = {"accuracy": [state.val_accuracy for state in episode.states], "twin": twin["curve"]}
+    rounded = {name: [round(value, 2) for value in curve] for name, curve in curves.items()}
+    return {"task": episode.task, "kind": episode.kind, "lanes": lanes} | rounded
+
+
+def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int = 0) -> list[Row]:
+    """Score `controller`, print the table and export if asked. A fixed controller draws a flat line to compare with."""
+    args, count = run.args, pool.config.eval_episodes
+    options, split = args.evaluation, "test" if args.evaluation.eval_split == "test" else "val"
+    tasks = [task_id(options.eval_split, options.eval_seed, number) for number in range(count)]
+    size = max(1, pool.num_envs // world_size())
+    outcomes: list[tuple[Row, Row, Any]] = []
+    best: list[tuple[float, int, bytes]] = []
+    for first in range(0, count, size * world_size()):
+        mine, played = tasks[first + rank() * size :][:size], []
+        if mine:
+            episodes = pool.play(controller, mine)
+            results = pool.call("finish", [(split, options.controls, args.export is not None)] * len(mine))
+            twins = pool.call("twin", [(task, split) for task in mine])
+            for episode, result, twin in zip(episodes, results, twins, strict=True):
+                if args.export:
+                    best = [max([*best, (episode.validation_score, episode.task, result.pop("model"))])]
+                summary = summarise(episode, 0, {"episode": "evaluation"})
+                played.append((make_row(episode, result, twin), make_timeline(episode, twin), summary))
+        outcomes += gather(played)
+        run.progress("evaluating", len(outcomes), count, f"score {fmean(row['score'] for row, *_ in outcomes):+.2f}")
+    rows, best = [row for row, *_ in outcomes], gather(best)
+    if run.writes and rows:
+        write_results(run, rows, [timeline for _, timeline, _ in outcomes])
+        log_results(run, rows, [summary for *_, summary in outcomes], flat_line_until)
+        run.say(table(rows, options.eval_split))
+        if args.export:
+            _, task, weights = max(best)
+            export_model(
+                args.export, pool.world, task, weights, next(row for row in rows if row["task"] == task), split
+            )
+            run.say(f"Exported task {task}, which had the best validation score, to {args.export}")
+    run.say(f"Curves: tensorboard --logdir {shlex.quote(str(run.folder.parent))}")
+    return rows
+
+
+def write_results(run: Run, rows: Sequence[Row], timelines: list[Row]) -> None:
+    from esper_harness import plots  # matplotlib is slow to import, and workers import this module
+
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({k: round(v, 6) if isinstance(v, float) else v for k, v in row.items()} for row in rows)
+    write_atomic(run.folder / "eval.csv", text.getvalue())
+    write_atomic(run.folder / "timelines.json", json.dumps(timelines, separators=(",", ":")))
+    typical = sorted(range(len(rows)), key=lambda i: rows[i]["score"])[len(rows) // 2]
+    figure = plots.timeline_figure({run.args.exp_name or run.script.stem: timelines[typical]})
+    write_atomic(run.folder / "timeline.png", plots.png(figure))
+    run.writer.add_image("growth/timeline", plots.pixels(figure), run.step + 1, dataformats="HWC")
+
+
+def read_rows(folder: Path) -> list[dict[str, str]]:
+    file = folder / "eval.csv"
+    if not file.is_file():
+        raise UserError(f"{folder} has no eval.csv: it is not a run folder, or its run has not finished")
+    with file.open(newline="", encoding="utf-8-sig") as lines:
+        rows = list(csv.DictReader(lines))
+    if not rows or any(row.get(name) is None or None in row.values() for row in rows for name in FIRST_COLUMNS):
+        raise UserError(f"{file} is empty or damaged: every row needs {', '.join(FIRST_COLUMNS)}")
+    return rows
+
+
+def log_results(run: Run, rows: Sequence[Row], summaries: Sequence[Any], flat_line_until: int) -> None:
+    step = run.step + 1  # after the last checkpoint, so that a resumed run replaces it
+    means = {f"eval/{name}": fmean(row[name] for row in rows) for name in ("score", "accuracy", "rent", "final_params")}
+    growth = average(summaries)
+    run.scalars(means, max(step, flat_line_until))
+    for end in (0, flat_line_until) if flat_line_until and not run.step else ():
+        run.scalars(growth, end)
+    if flat_line_until and run.step:
+        run.scalars(growth, step)
+    run.events([line for summary in summaries for line in summary.events])
+    run.check_health(growth, 1.0, step)
+    settings = {k: v if isinstance(v, int | float | str) else str(v) for k, v in flatten(run.args).items()}
+    assert run.writer.file_writer is not None
+    for summary in hparams(settings, {"eval/score": means["eval/score"]}):  # `add_hparams` would open a second run
+        run.writer.file_writer.add_summary(summary)
+
+
+def table(rows: Sequence[Row], split: str) -> str:
+    def line(name: str, rows: Sequence[Row]) -> str:
+        accuracy, twin, host, final = (fmean(row[column] for row in rows) for column in FIRST_COLUMNS[1:5])
+        score = str(estimate([row["score"] for row in rows]))
+        return f"{name:<20}{len(rows):>6}  {score:<25}{accuracy:>9.2f}{twin:>7.2f}  {host:,.0f} -> {final:,.0f}"
+
+    kinds = sorted({row["kind"] for row in rows})
+    lines = [
+        f"\n{f'hosts ({split})':<20}{'tasks':>6}  {'score [95% interval]':<25}{'accuracy':>9}{'twin':>7}  parameters"
+    ]
+    lines += [line(kind, [row for row in rows if row["kind"] == kind]) for kind in kinds if len(kinds) > 1]
+    lines.append(line("all", rows))
+    if "scratch_score" in rows[0]:
+        shown = [(column, name) for column, name in CONTROLS if column in rows[0]]
+        lines += [f"control: {name:<35}{estimate([row[column] for row in rows])}" for column, name in shown]
+    return "\n".join([*lines, "score = accuracy - twin's accuracy - rent, in percentage points"])

@@ -1,0 +1,102 @@
+"""What surrounds any script's `Agent`: its observation normaliser, its saved form, and its use as a controller."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from esper_core import Action, State, UserError
+from esper_harness.checkpoint import Checkpoint
+from esper_harness.features import Observe
+from esper_harness.vector import Obs, Spec, encode, growth_spec
+
+__all__ = ["AgentController", "Normalizer", "gumbel_noise", "load_agent", "saved_agent"]
+
+MIN_STD = 0.2  # so that a rare one-hot feature does not dwarf the others
+CLIP = 5.0
+
+
+class Normalizer(nn.Module):
+    """Running statistics of each feature, shared by all slots. Only `update` changes them."""
+
+    sums: Tensor
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.sizes = spec.sizes
+        self.register_buffer("sums", torch.zeros(3, sum(self.sizes), dtype=torch.float64))  # of 1, x and x squared
+
+    def moments(self, obs: Obs) -> Tensor:
+        rows = [x.flatten(0, -2).double() for x in obs[:3]]
+        return torch.cat([torch.stack([torch.ones_like(x), x, x * x]).sum(1) for x in rows], 1)
+
+    def update(self, moments: Tensor, momentum: float = 1.0) -> None:
+        """A `momentum` below 1 makes the statistics a moving average."""
+        self.sums.mul_(momentum).add_(moments)
+
+    def forward(self, obs: Obs) -> Obs:
+        mean, square = self.sums[1:] / self.sums[0].clamp(min=1e-8)
+        variance = square - mean * mean
+        # The weights of a feature that never varied were never trained, so on a new host it stays silent.
+        scale = (variance > 1e-10) / variance.clamp(min=MIN_STD**2).sqrt()
+        parts = zip(obs[:3], mean.float().split(self.sizes), scale.float().split(self.sizes), strict=True)
+        scalars, slots, options = (((x - m) * s).clamp(-CLIP, CLIP) for x, m, s in parts)
+        return Obs(scalars, slots, options, obs.legal)
+
+
+def gumbel_noise(steps: int, envs: int, legal: Tensor, generator: torch.Generator) -> Tensor:
+    """[steps, envs, heads, choices]. The largest of logits plus this noise is a sample from the logits."""
+    uniform = torch.rand(steps, envs, 4, max(legal.shape[-4:]), generator=generator).clamp(1e-10, 1 - 1e-7)
+    return (-(-uniform.log()).log()).to(legal.device)
+
+
+def saved_agent(agent: Any) -> Checkpoint:
+    """The part of a checkpoint that describes a controller. Every learner's is the same, so they load each other's."""
+    return {
+        "agent": agent.state_dict(),
+        "network": agent.network,
+        "features": [list(names) for names in agent.spec.features],
+        "blueprints": list(agent.spec.blueprints),
+    }
+
+
+def load_agent(agent: Any, checkpoint: Checkpoint) -> None:
+    """Blueprints are matched by name. One that the checkpoint never saw is judged by its features alone."""
+    path = checkpoint.get("path", "the checkpoint")
+    for saved, names in zip(checkpoint["features"], agent.spec.features, strict=True):
+        if tuple(saved) != names:
+            changed = ", ".join(sorted(set(saved) ^ set(names))) or "their order"
+            raise UserError(f"{path} was trained on another observation layout; the features differ in: {changed}")
+    weights = dict(checkpoint["agent"])
+    rows = dict(zip(checkpoint["blueprints"], weights["blueprint_embedding"], strict=True))
+    unknown = torch.zeros_like(weights["blueprint_embedding"][0])
+    weights["blueprint_embedding"] = torch.stack([rows.get(name, unknown) for name in agent.spec.blueprints])
+    try:
+        agent.load_state_dict(weights)
+    except RuntimeError as error:
+        reason = str(error).splitlines()[1].strip()
+        raise UserError(f"{path} holds another network, with {checkpoint['network']}: {reason}") from error
+
+
+class AgentController:
+    """A saved agent as a `Controller`, on the CPU, for any host. It takes each head's likeliest choice, or samples."""
+
+    def __init__(
+        self, build: Callable[..., Any], checkpoint: Checkpoint, observe: Observe, sample: bool = False
+    ) -> None:
+        self.build, self.checkpoint, self.observe, self.sample = build, checkpoint, observe, sample
+        self.generator = torch.Generator().manual_seed(0)
+
+    @torch.no_grad()
+    def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
+        if memory is None:  # only now are the host's blueprints known
+            with torch.random.fork_rng(devices=[]):
+                agent = self.build(growth_spec(states[0], self.observe), **self.checkpoint["network"])
+            load_agent(agent, self.checkpoint)
+            memory = agent.eval(), agent.initial_memory(len(states))
+        agent, hidden = memory
+        obs = agent.normalizer(encode(states, self.observe, agent.spec)).apply(lambda x: x[None])
+        noise = gumbel_noise(1, len(states), obs.legal, self.generator) if self.sample else None
+        out = agent(obs, hidden, torch.zeros(1, len(states), dtype=torch.bool), noise=noise)
+        return [Action(*row) for row in out.actions[0].tolist()], (agent, out.memory)

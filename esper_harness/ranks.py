@@ -1,0 +1,84 @@
+"""The processes of a distributed run. Without a process group, everything here acts as the only rank."""
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from esper_harness.errors import RunFailure
+
+__all__ = ["gather_columns", "joined", "rank", "world_size"]
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def local_cores() -> int:
+    """This rank's share of the cores that the process may use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def gather(items: list[T]) -> list[T]:
+    """Every rank's items, in rank order, on every rank."""
+    if world_size() == 1:
+        return items
+    parts: list[Any] = [None] * world_size()
+    dist.all_gather_object(parts, items)
+    return [item for part in parts for item in part]
+
+
+def broadcast(value: T) -> T:
+    """Rank 0's value, on every rank."""
+    box = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(box)
+    return box[0]
+
+
+def gather_columns(x: torch.Tensor) -> torch.Tensor:
+    """[steps, this rank's environments] -> [steps, all environments]"""
+    parts = [torch.empty_like(x) for _ in range(world_size())]
+    dist.all_gather(parts, x)
+    return torch.cat(parts, 1)
+
+
+def joined(main: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Run `main(args)` in torchrun's process group, or in a group of one. Collectives give up after the timeout."""
+
+    @functools.wraps(main)
+    def main_in_group(args: Any) -> None:
+        args.check()
+        args.machine.claim_process()
+        backend, me = "nccl" if args.machine.device.type == "cuda" else "gloo", os.environ.get("RANK")
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if me is None else {}
+        try:
+            dist.init_process_group(backend, timeout=timedelta(seconds=args.ddp_timeout), **alone)
+            main(args)
+            dist.barrier()
+        except RuntimeError as error:
+            if not isinstance(error, dist.DistError) and not re.search("gloo|nccl", str(error), re.IGNORECASE):
+                raise
+            raise RunFailure(
+                f"rank {me} lost contact with another rank, which died or was silent for --ddp-timeout "
+                f"({args.ddp_timeout:g} s): {str(error).splitlines()[0]}"
+            ) from error
+        finally:
+            # After a failure the peers may be gone, and closing the group would wait for them.
+            if dist.is_initialized() and (me is None or sys.exception() is None):
+                dist.destroy_process_group()
+
+    return main_in_group

@@ -1,0 +1,139 @@
+"""Recorded episodes: gzipped JSON lines of states and actions. Observations and rewards are computed on reading."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from esper_core import Action, BlueprintState, Controller, Place, Reward, SlotState, Stage, State, UserError
+from esper_harness.checkpoint import check_version
+from esper_harness.env import task_id
+from esper_harness.features import Observe
+from esper_harness.files import atomic
+from esper_harness.pool import Episode, Pool
+from esper_harness.ranks import gather, rank, world_size
+from esper_harness.run import Run
+from esper_harness.settings import Count, check_writable
+from esper_harness.vector import Obs, Spec, encode, episode_rewards, growth_spec
+
+__all__ = ["Recording", "Transitions", "load_transitions", "read_recording", "record"]
+
+RECORDING_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    """Save episodes for bc_factored.py and iql_factored.py."""
+
+    record: Path | None = None
+    """play the final controller on training tasks, and save the states and actions to this file"""
+    record_episodes: Count = 500
+    """how many episodes to record"""
+
+    def check(self, resuming: bool) -> None:
+        check_writable("--record", self.record)
+        if self.record and self.record.exists() and not resuming:
+            raise UserError(f"--record: {self.record} exists already; delete it, or pick another name")
+
+
+def record(controller: Controller, options: Recording, run: Run, pool: Pool) -> None:
+    if options.record is None:
+        return
+    tasks = [task_id("train", run.args.seed, number) for number in range(options.record_episodes)]
+    size, scores = max(1, pool.num_envs // world_size()), []
+    header = {"format": "esper-recording", "format_version": RECORDING_VERSION, "episodes": len(tasks)}
+    lines = [gzip.compress(json.dumps(header | {"environment": run.environment}).encode() + b"\n")]
+    for first in range(0, len(tasks), size * world_size()):
+        mine = tasks[first + rank() * size :][:size]
+        episodes = gather(pool.play(controller, mine) if mine else [])
+        lines.append(
+            gzip.compress("".join(json.dumps(asdict(e), separators=(",", ":")) + "\n" for e in episodes).encode())
+        )
+        scores += [episode.validation_score for episode in episodes]
+        run.progress("recording", len(scores), len(tasks), f"validation score {fmean(scores):.1f}")
+    if run.writes:
+        with atomic(options.record) as file:
+            file.writelines(lines)
+    run.say(f"Recorded {len(tasks)} episodes in {options.record}")
+
+
+def parse_state(raw: dict[str, Any]) -> State:
+    stages = ("stage", "previous_stage")
+    nested = {
+        "slots": tuple(SlotState(**s | {key: Stage(s[key]) for key in stages}) for s in raw["slots"]),
+        "places": tuple(Place(**place) for place in raw["places"]),
+        "blueprints": tuple(BlueprintState(**b | {"rent_points": tuple(b["rent_points"])}) for b in raw["blueprints"]),
+        "legal": tuple(map(Action._make, raw["legal"])),
+    }
+    return State(**raw | nested | {key: tuple(raw[key]) for key in ("loss_history", "accuracy_history")})
+
+
+def read_recording(path: Path) -> list[Episode]:
+    if not path.is_file():
+        raise UserError(f"--recording: there is no file {path}")
+    try:
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            if not (first := file.readline()):
+                raise UserError(f"--recording: {path} is empty")
+            header = json.loads(first)
+            check_version(path, header["format_version"], RECORDING_VERSION)
+            episodes = []
+            for line in map(json.loads, file):
+                steps = {
+                    "states": list(map(parse_state, line["states"])),
+                    "actions": list(map(Action._make, line["actions"])),
+                }
+                episodes.append(Episode(**line | steps))
+            expected = header["episodes"]
+    except EOFError as error:
+        raise UserError(f"--recording: {path} is cut short") from error
+    except (OSError, ValueError, KeyError, TypeError, zlib.error) as error:
+        raise UserError(f"--recording: {path} is damaged, cut short or not a recording: {error!r}") from error
+    if not episodes or len(episodes) != expected:
+        raise UserError(f"--recording: {path} is empty or cut short: it has {len(episodes)} of {expected} episodes")
+    return episodes
+
+
+@dataclass(frozen=True, slots=True)
+class Transitions:
+    """Whole episodes as [steps, episodes, ...]. The last step of each is a termination."""
+
+    spec: Spec
+    obs: Obs
+    actions: Tensor
+    rewards: Tensor
+    tasks: Tensor  # [episodes]: equal where two episodes played the same task
+
+
+def load_transitions(paths: Sequence[Path], observe: Observe, reward: Reward | None = None) -> Transitions:
+    if not paths:
+        raise UserError("--recording: name at least one file, made with --record")
+    observations, actions, rewards, layouts = [], [], [], {}
+    tasks: list[int] = []
+    for path in paths:
+        episodes = read_recording(path)
+        spec = growth_spec(episodes[0].states[0], observe)
+        layouts[len(episodes[0].actions), len(episodes[0].states[0].slots), spec.blueprints] = path
+        if len(layouts) > 1:
+            raise UserError(
+                f"--recording: {' and '.join(map(str, layouts.values()))} differ in epochs, slots or blueprints"
+            )
+        for episode in episodes:
+            observations.append(encode(episode.states[:-1], observe, spec))
+            actions.append(torch.tensor(episode.actions))
+            paid = episode_rewards(episode, reward) if reward else [{}] * len(episode.actions)
+            rewards.append(torch.tensor([float(sum(components.values())) for components in paid]))
+            tasks.append(episode.task)
+    obs = Obs(*(torch.stack(part, 1) for part in zip(*observations, strict=True)))
+    numbers = {task: number for number, task in enumerate(dict.fromkeys(tasks))}
+    return Transitions(
+        spec, obs, torch.stack(actions, 1), torch.stack(rewards, 1), torch.tensor([numbers[t] for t in tasks])
+    )

@@ -1,0 +1,197 @@
+"""The flags that every experiment script shares, and the ranges that numeric flags must lie in."""
+
+import math
+import os
+import types
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from esper_core import UserError
+from esper_harness.machine import Machine
+
+__all__ = ["Alerts", "Count", "Evaluation", "Experiment", "HostTraining", "Natural", "Positive", "Share"]
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Range:
+    low: float
+    high: float
+    wording: str
+
+
+NOT_NEGATIVE = Range(0, math.inf, "0 or more")  # holds for any number that declares no range
+Count = Annotated[int, Range(1, math.inf, "1 or more")]
+Natural = Annotated[int, NOT_NEGATIVE]
+Positive = Annotated[float, Range(1e-300, math.inf, "above 0")]
+Share = Annotated[float, Range(0, 1, "between 0 and 1")]
+
+
+@dataclass(frozen=True, slots=True)
+class HostTraining:
+    """How each host trains. None takes the environment's value, which the run prints."""
+
+    host_optimizer: Literal["sgd", "adamw"] | None = None
+    """Nesterov SGD, or AdamW"""
+    host_lr: Positive | None = None
+    """the learning rate; it falls to 0 over the last 40% of an episode"""
+    host_max_grad_norm: float | None = None
+    """clips the host's gradients; 0 does not"""
+    host_batch_size: Annotated[int, Range(2, math.inf, "2 or more")] | None = None
+    """samples in a batch"""
+    host_batches: Count | None = None
+    """batches in an epoch (your own host and data: a whole pass)"""
+    host_image_size: Count | None = None
+    """resize images to this many pixels a side (your own data: its own size)"""
+    host_channels: Literal[1, 3] | None = None
+    """convert images to grey or to colour"""
+    host_val_size: Count | None = None
+    """validation samples after each epoch; the last epoch gets four times as many"""
+    host_kinds: tuple[str, ...] = ()
+    """draw built-in hosts from these kinds instead of the family's, such as: healthy blind+loud"""
+    max_data_gb: Positive = 4.0
+    """refuse data that would be larger than this when decoded"""
+
+
+@dataclass(frozen=True, slots=True)
+class Evaluation:
+    """The closing evaluation against the never-grown twins."""
+
+    eval_episodes: Natural | None = None
+    """evaluation tasks; 0 skips the evaluation (None: 200 on the small environments, 1 on your own host and data)"""
+    eval_seed: Natural = 0
+    """chooses the evaluation tasks"""
+    eval_split: Literal["test", "tuning"] = "test"
+    """test: evaluation tasks and test data. tuning: tuning tasks and validation data, for choosing settings"""
+    controls: bool = False
+    """also train, for each task, the final architecture from the start, a wider host, and a longer-trained twin"""
+
+
+@dataclass(frozen=True, slots=True)
+class Alerts:
+    """When the health monitor speaks up."""
+
+    alert_warmup: Natural = 5
+    """updates before any alert about the policy's learning can fire"""
+    alert_entropy: Share = 0.03
+    """entropy collapse: every head is below this share of its maximum, in the first half of the run"""
+    alert_kl: Positive = 0.5
+    """KL spike: approx_kl is above this"""
+    alert_ratio: Positive = 100.0
+    """ratio explosion: a probability ratio is above this"""
+    alert_value_spread: Share = 0.01
+    """value collapse: the values' spread is below this share of the returns'"""
+    alert_gradient_drift: Positive = 100.0
+    """gradient drift: the trunk's gradient norm is this many times above or below its moving average"""
+    alert_lstm_saturation: Share = 0.5
+    """LSTM saturation: more than this share of the outputs are beyond 0.99"""
+    alert_episodes: Share = 0.6
+    """ransomware, reward hacking, rollbacks: more than this share of recent episodes show it"""
+    alert_detail_updates: Natural = 10
+    """updates of detailed logging after an alert"""
+
+
+@dataclass(slots=True)
+class Experiment:
+    env_id: str = "shapes"
+    """shapes, fashion-mnist, cifar10, cifar10-deep, cifar10-blind, text or text-large"""
+    data: Path | None = None
+    """class folders, an .npz, IDX files, CIFAR-10 batches or a text file"""
+    host: str | None = None
+    """grow your own model: FILE.py:FUNCTION, called as FUNCTION(num_classes=n)"""
+    slots: tuple[str, ...] = ()
+    """the modules that get a slot (default: chosen for you, and printed)"""
+    epochs: Count = 16
+    """host epochs, and so decisions, in an episode"""
+    rent: float = 2.0
+    """points that each doubling of the parameters costs"""
+    seed: Natural = 1
+    """seeds the controller and its training tasks"""
+    exp_name: str | None = None
+    """names the run folder (default: the script's name)"""
+    run_dir: Path | None = None
+    """the run folder (default: a new one under runs/)"""
+    resume: str | None = None
+    """a run folder to continue with its saved settings; or auto, which starts or continues --run-dir"""
+    export: Path | None = None
+    """save the grown model with the best validation score here, as a torch.export program"""
+    num_envs: Count = 24
+    """episodes that run side by side"""
+    num_workers: Natural | None = None
+    """worker processes (None: one for each core); 0 runs everything in the main process"""
+    profile: bool = False
+    """write a torch profiler trace of one update and one episode into the run folder"""
+    training: HostTraining = field(default_factory=HostTraining)
+    evaluation: Evaluation = field(default_factory=Evaluation)
+    machine: Machine = field(default_factory=Machine)
+    alerts: Alerts = field(default_factory=Alerts)
+
+    def check(self) -> None:
+        """Refuse impossible flags. A script extends this for its own."""
+        check_numbers(self)
+        self.machine.check()
+        if self.resume == "auto" and self.run_dir is None:
+            raise UserError("--resume auto needs --run-dir")
+        if self.resume not in (None, "auto") and self.run_dir and self.run_dir.resolve() != Path(self.resume).resolve():
+            raise UserError("--run-dir and --resume name different folders")
+        if self.exp_name is not None and (not self.exp_name or "/" in self.exp_name):
+            raise UserError(f"--exp-name {self.exp_name!r} cannot be part of a folder's name")
+        if self.evaluation.eval_episodes == 0 and (self.export or self.evaluation.controls):
+            raise UserError("--export and --controls need --eval-episodes above 0")
+        check_writable("--export", self.export)
+        check_writable("--run-dir", self.run_dir and self.run_dir / "args.json")
+
+
+def check_writable(name: str, file: Path | None) -> None:
+    if file is None:
+        return
+    parent = next(folder for folder in file.absolute().parents if folder.exists())
+    if file.is_dir() or not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise UserError(f"{name}: cannot write a file at {file}")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def flatten(args: Any) -> dict[str, Any]:
+    """Every flag by its own name, as JSON would give it back."""
+    flat: dict[str, Any] = {}
+    for item in fields(args):
+        value = getattr(args, item.name)
+        if is_dataclass(value):
+            flat |= flatten(value)
+        elif isinstance(value, tuple):
+            flat[item.name] = [str(part) if isinstance(part, Path) else part for part in value]
+        else:
+            flat[item.name] = str(value) if isinstance(value, Path) else value
+    return flat
+
+
+def unflatten(defaults: T, flat: dict[str, Any]) -> T:
+    """The reverse of `flatten`. Flags that `flat` lacks keep their defaults."""
+    changes = {}
+    for name, hint in get_type_hints(type(defaults)).items():
+        convert = Path if Path in get_args(hint) else lambda part: part
+        if is_dataclass(getattr(defaults, name)):
+            changes[name] = unflatten(getattr(defaults, name), flat)
+        elif isinstance(flat.get(name), list):
+            changes[name] = tuple(map(convert, flat[name]))
+        elif name in flat:
+            changes[name] = None if flat[name] is None else convert(flat[name])
+    return replace(defaults, **changes)  # type: ignore[type-var]
+
+
+def check_numbers(args: Any) -> None:
+    for name, hint in get_type_hints(type(args), include_extras=True).items():
+        value = getattr(args, name)
+        if is_dataclass(value):
+            check_numbers(value)
+            continue
+        hint = get_args(hint)[0] if get_origin(hint) in (Union, types.UnionType, tuple) else hint
+        allowed = next((m for m in getattr(hint, "__metadata__", ()) if isinstance(m, Range)), NOT_NEGATIVE)
+        for number in value if isinstance(value, tuple) else (value,):
+            if isinstance(number, int | float) and not (allowed.low <= number <= allowed.high and number < 2**63):
+                raise UserError(f"{flag(name)} must be a finite number, {allowed.wording}; got {number}")

@@ -1,0 +1,526 @@
+"""The hand-written controllers that a learned one must beat, and the tuner that makes them as strong as it can.
+
+python heuristic_baseline.py
+python heuristic_baseline.py --env-id fashion-mnist --policy lookup --tune-episodes 1920
+python heuristic_baseline.py --policy schedule --plan 0:block1:cnn.norm:linear 1:block2:cnn.conv_light:linear
+"""
+
+import itertools
+import json
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+from esper_core import (
+    BLENDS,
+    BLUEPRINTS,
+    WAIT,
+    Action,
+    Op,
+    Place,
+    State,
+    UserError,
+    derive_seed,
+    is_ransomware,
+)
+from esper_harness.cli import cli, experiment
+from esper_harness.env import task_id
+from esper_harness.evaluation import evaluate, read_rows
+from esper_harness.files import write_atomic
+from esper_harness.pool import Pool
+from esper_harness.recording import Recording, record
+from esper_harness.run import Run
+from esper_harness.settings import Count, Experiment, Natural, Share
+
+__all__ = ["Args", "Heuristic", "Thresholds", "main"]
+
+Params = dict[str, Any]  # plain values, so that they fit in a checkpoint
+Planting = tuple[int, int, str, str]  # epoch, slot, blueprint, blend
+
+
+@dataclass(frozen=True, slots=True)
+class Thresholds:
+    """The heuristic's rules. The tuner starts from these values, and may move every one."""
+
+    first_epoch: Natural = 0
+    """plant nothing before this epoch"""
+    wait_for_stabilisation: bool = True
+    """plant nothing until the validation loss has stopped falling fast"""
+    plateau_epochs: Natural = 1
+    """plant only after this many epochs without a gain; 0 plants at once"""
+    min_epochs_left: Natural = 4
+    """plant nothing this close to the end"""
+    max_seeds: Natural = 2
+    """seeds in the model at one time, fossils included"""
+    max_rent: float = 4.0
+    """points of rent that one seed may cost"""
+    max_failure_penalty: float = 0.5
+    """pass over a blueprint whose recent culls weigh more than this"""
+    scale_limit: float = 0.7
+    """a block that changes the activations' scale by more than this many decades is badly scaled"""
+    offset_limit: float = 4.0
+    """so is one whose mean is more than this many standard deviations from 0"""
+    for_bad_scale: str = "norm"
+    """the blueprint for a badly scaled place, or none; likewise the next three"""
+    for_blind: str = "auto"
+    """for a block that cannot see its neighbours (auto: conv_light, or attention in a transformer)"""
+    for_unnormalised: str = "norm"
+    """for a block with no normalisation"""
+    for_other: str = "auto"
+    """for any other place (auto: bottleneck, or mlp_small in a transformer)"""
+    deepest_first: bool = False
+    """among places with the same need, prefer the last"""
+    blend: Literal["linear", "sigmoid", "gated"] = "linear"
+    """how seeds are faded in"""
+    cull_loss_points: float = 1.0
+    """cull a seed whose contribution is further below 0 than this"""
+    cull_ransomware: bool = True
+    """cull a seed that shows the ransomware signature"""
+
+
+@dataclass(slots=True)
+class Args(Experiment):
+    __doc__ = __doc__
+
+    policy: Literal["heuristic", "lookup", "schedule", "random", "none"] = "heuristic"
+    """heuristic: rules. lookup: a table of places. schedule: a fixed plan. random: any legal action. none: the twin"""
+    tune_episodes: Natural = 0
+    """tune the heuristic, lookup or schedule on this many training episodes first"""
+    params_from: Path | None = None
+    """take the policy's parameters from this tuned run's folder"""
+    plan: tuple[str, ...] = ()
+    """the schedule, as EPOCH:SLOT:BLUEPRINT:BLEND entries"""
+    plan_from: Path | None = None
+    """take the schedule from this run folder: the commonest plan in its eval.csv"""
+    explore: Share = 0.0
+    """the share of steps that take a random legal action instead, to vary a recording"""
+    total_timesteps: Count = 15_360
+    """how far the flat line reaches in TensorBoard"""
+    thresholds: Thresholds = field(default_factory=Thresholds)
+    recorder: Recording = field(default_factory=Recording)
+
+    def check(self) -> None:
+        Experiment.check(self)
+        self.recorder.check(resuming=self.resume is not None)
+        if (self.tune_episodes or self.params_from) and self.policy in ("random", "none"):
+            raise UserError(f"--tune-episodes and --params-from: --policy {self.policy} has no parameters")
+        if 0 < self.tune_episodes < MIN_TUNE_EPISODES:
+            raise UserError(f"--tune-episodes must be 0, or at least {MIN_TUNE_EPISODES}")
+        if (self.plan or self.plan_from) and self.policy != "schedule":
+            raise UserError("--plan and --plan-from need --policy schedule")
+        if sum(map(bool, (self.plan, self.plan_from, self.params_from))) > 1:
+            raise UserError("pass only one of --plan, --plan-from and --params-from")
+        if self.thresholds != Thresholds() and (self.policy != "heuristic" or self.params_from):
+            raise UserError("the heuristic's thresholds need --policy heuristic, and no --params-from")
+
+
+# ----------------------------------------------------------------------------------------------------------- policies
+
+
+def germinate(state: State, slot: int, blueprint: str, blend: str) -> Action | None:
+    """The action, if it is legal. `blueprint` may leave out its family."""
+    names = [b.name for b in state.blueprints]
+    name = blueprint if "." in blueprint else f"{state.places[slot].family}.{blueprint}"
+    action = Action(Op.GERMINATE, slot, names.index(name), BLENDS.index(blend)) if name in names else None
+    return action if action in state.legal else None
+
+
+def tend(state: State, cull_loss_points: float, cull_ransomware: bool) -> list[Action]:
+    """Triage of the live seeds: first remove the most harmful, then keep the one that has waited longest."""
+    culls, fossils = [], []
+    for action in state.legal:
+        slot = state.slots[action.slot]
+        hurts = (slot.contribution_points or 0) < -cull_loss_points
+        if action.op == Op.CULL and (hurts or (cull_ransomware and is_ransomware(slot))):
+            culls.append((slot.contribution_points or 0, action))
+        elif action.op == Op.FOSSILIZE:
+            fossils.append((-slot.epochs_in_stage, action))
+    return [action for _, action in sorted(culls) + sorted(fossils)]
+
+
+def is_blind(place: Place) -> bool:
+    return place.kernel_size == 1 and place.spatial_size > 1
+
+
+def scale_fault(state: State, index: int, scale_limit: float, offset_limit: float) -> str | None:
+    place = state.places[index]
+    if abs(place.log_gain) > scale_limit:
+        # The block after a faint one is mostly its own bias, so its gain is large and its scale is not.
+        if place.log_gain * place.log_scale > 0 and abs(place.log_scale) > scale_limit / 2:
+            return "faint" if place.log_gain < 0 else "loud"
+    return "offset" if abs(place.offset) > offset_limit else None
+
+
+class Policy:
+    """A controller whose behaviour follows from `params`. It notes the ones that it reads, for the tuner."""
+
+    def __init__(self, params: Params) -> None:
+        self.params, self.used = params, set[str]()
+
+    def __getitem__(self, key: str) -> Any:
+        self.used.add(key)
+        return self.params[key]
+
+    def decide(self, state: State, memory: dict[str, Any]) -> Action:
+        return WAIT
+
+    def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
+        memory = memory or [{} for _ in states]
+        return [self.decide(state, notes) for state, notes in zip(states, memory, strict=True)], memory
+
+
+class Heuristic(Policy):
+    """Plant at a plateau what suits the neediest place; cull what hurts; fossilize at G5."""
+
+    def __init__(self, params: Thresholds | Params | None = None) -> None:
+        super().__init__(params if isinstance(params, dict) else asdict(params or Thresholds()))
+
+    def decide(self, state: State, memory: dict[str, Any]) -> Action:
+        if chores := tend(state, self["cull_loss_points"], self["cull_ransomware"]):
+            return chores[0]
+        ready = state.epoch >= self["first_epoch"] and state.plateau_epochs >= self["plateau_epochs"]
+        ready &= state.stabilised or not self["wait_for_stabilisation"]
+        room = sum(slot.blueprint is not None for slot in state.slots) < self["max_seeds"]
+        if not (ready and room and state.epochs - state.epoch >= self["min_epochs_left"]):
+            return WAIT
+        order = range(len(state.slots))[:: -1 if self["deepest_first"] else 1]
+        for (_, need), slot in sorted(((self.need(state, i), i) for i in order), key=lambda pair: pair[0]):
+            if action := self.remedy(state, slot, need):
+                return action
+        return WAIT
+
+    def need(self, state: State, slot: int) -> tuple[int, str]:
+        if scale_fault(state, slot, self["scale_limit"], self["offset_limit"]):
+            return 0, "for_bad_scale"
+        if is_blind(state.places[slot]):
+            return 1, "for_blind"
+        return (3, "for_other") if state.places[slot].normalised else (2, "for_unnormalised")
+
+    def remedy(self, state: State, slot: int, need: str) -> Action | None:
+        """The blueprint for this need; failing that, the dearest of the same kind that is affordable."""
+        name, family = self[need], state.places[slot].family
+        if name == "auto":
+            usual = {"cnn": ("conv_light", "bottleneck"), "transformer": ("attention", "mlp_small")}
+            name = usual[family][need != "for_blind"]
+        wanted = next((b for b in state.blueprints if b.name == f"{family}.{name}"), None)
+        others = [b for b in state.blueprints if wanted and b.kind == wanted.kind]
+        for blueprint in sorted(others, key=lambda b: (b is not wanted, -b.rent_points[slot])):
+            fits = blueprint.rent_points[slot] <= self["max_rent"]
+            if fits and blueprint.failure_penalty <= self["max_failure_penalty"]:
+                if action := germinate(state, slot, blueprint.name, self["blend"]):
+                    return action
+        return None
+
+
+class Schedule(Policy):
+    """An open-loop plan: `params[slot]` is (epoch, blueprint, blend) or None. Proven seeds are kept."""
+
+    def plan(self, state: State) -> list[Planting]:
+        entries = [(key, self[key]) for key in self.params]
+        names = [place.name for place in state.places]
+        return sorted((e[0], names.index(key.partition("#")[0]), e[1], e[2]) for key, e in entries if e)
+
+    def decide(self, state: State, memory: dict[str, Any]) -> Action:
+        if "plan" not in memory:
+            memory["plan"] = self.plan(state)
+        for entry in memory["plan"]:  # one that is due but blocked stays due
+            if entry[0] <= state.epoch and (action := germinate(state, *entry[1:])):
+                memory["plan"].remove(entry)
+                return action
+        return next(iter(tend(state, math.inf, False)), WAIT)
+
+
+PLACE_KINDS = ("faint", "loud", "offset", "blind", "blind_unnormalised", "thin", "unnormalised", "sound")
+
+
+class Lookup(Schedule):
+    """A plan for each host, looked up from its places as they are before training: `params["slot/kind"]`."""
+
+    def plan(self, state: State) -> list[Planting]:
+        entries = [(i, self[f"{place.name}/{self.kind(state, i)}"]) for i, place in enumerate(state.places)]
+        return sorted((e[0], i, e[1], e[2]) for i, e in entries if e)
+
+    @staticmethod
+    def kind(state: State, index: int) -> str:
+        place, limits = state.places[index], Thresholds()
+        if fault := scale_fault(state, index, limits.scale_limit, limits.offset_limit):
+            return fault
+        if is_blind(place):
+            return "blind" if place.normalised else "blind_unnormalised"
+        if place.family == "cnn":  # widths usually start at 8 and grow
+            thin = place.width <= (state.places[index - 1].width if index else 4)
+        else:  # attention and a full MLP have 12 squared widths
+            thin = place.block_params < 8 * place.width**2
+        return "thin" if thin else "sound" if place.normalised else "unnormalised"
+
+
+class Exploring(Policy):
+    """Another policy, but in a share of steps: a random op among the legal ones, then a random action with that op."""
+
+    def __init__(self, policy: Policy, share: float, seed: int) -> None:
+        super().__init__(policy.params)
+        self.policy, self.share, self.seed = policy, share, seed
+
+    def decide(self, state: State, memory: dict[str, Any]) -> Action:
+        if "rng" not in memory:  # a stream for each task, whatever else is played beside it
+            memory["rng"] = random.Random(f"{self.seed} {state.start_loss:.4f}")
+        rng = memory["rng"]
+        if rng.random() >= self.share:
+            return self.policy.decide(state, memory)
+        op = rng.choice(sorted({action.op for action in state.legal}))
+        return rng.choice([action for action in state.legal if action.op == op])
+
+
+class Lineup:
+    """A different policy in each episode."""
+
+    def __init__(self, policies: Sequence[Policy]) -> None:
+        self.policies = policies
+
+    def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
+        memory = memory or [{} for _ in states]
+        return [policy.decide(*seen) for policy, *seen in zip(self.policies, states, memory, strict=True)], memory
+
+
+# ------------------------------------------------------------------------------------------------------ search spaces
+
+
+@dataclass(frozen=True, slots=True)
+class Space:
+    build: Callable[[Params], Policy]
+    starts: list[Params]  # the first is the untuned policy
+    vary: Callable[[random.Random, str, Any], Any]  # another value for one parameter
+
+
+def heuristic_space(state: State, thresholds: Thresholds) -> Space:
+    names = ["none", *sorted({b.name.partition(".")[2] for b in state.blueprints})]
+    choices: dict[str, Sequence[Any]] = {
+        "first_epoch": (0, 1, 2, 4),
+        "plateau_epochs": (0, 1, 2, 3),
+        "min_epochs_left": sorted({0, 4, state.epochs // 2, max(0, state.epochs - 4), max(0, state.epochs - 2)}),
+        "max_seeds": range(1, len(state.slots) + 1),
+        "max_rent": (0.5, 1.0, 2.0, 3.0, 4.0, 8.0),
+        "max_failure_penalty": (0.0, 0.5, 10.0),
+        "scale_limit": (0.5, 0.7, 0.9, 1.2),
+        "offset_limit": (2.0, 4.0, 8.0),
+        "blend": BLENDS,
+        "cull_loss_points": (0.0, 1.0, 3.0, 100.0),
+    }
+    given = asdict(thresholds)
+    for key, value in given.items():
+        if key.startswith("for_") and value not in ("auto", *names):
+            raise UserError(f"--{key.replace('_', '-')}: there is no blueprint {value!r}. Choose from: {names}")
+        choices.setdefault(key, (True, False) if isinstance(value, bool) else names)
+    at_once = given | {"wait_for_stabilisation": False, "plateau_epochs": 0, "min_epochs_left": state.epochs // 2}
+    variants = itertools.product((2, 3), ("auto", "none"), (1.0, 100.0))
+    starts = [at_once | {"max_seeds": n, "for_other": other, "cull_loss_points": loss} for n, other, loss in variants]
+    return Space(Heuristic, [given, *starts], lambda rng, key, _: rng.choice(choices[key]))
+
+
+def vary_entry(state: State) -> Callable[[random.Random, str, Any], Any]:
+    """Change one part of an (epoch, blueprint, blend), or drop it. Early epochs are tried most."""
+
+    def vary(rng: random.Random, key: str, entry: Any) -> Any:
+        family = next(place.family for place in state.places if place.name == key.split("#")[0].split("/")[0])
+        blueprint = rng.choice([b.name for b in state.blueprints if b.name.startswith(family + ".")])
+        if entry is None:
+            return 0, blueprint, "linear"
+        epoch = min(state.epochs - 1, int(rng.expovariate(0.5)))
+        options = [(entry[0], blueprint, entry[2]), (epoch, *entry[1:]), (*entry[:2], rng.choice(BLENDS)), None]
+        return rng.choices(options, (5, 1.5, 1.5, 2))[0]
+
+    return vary
+
+
+def usual_entries(state: State, place: Place) -> list[Any]:
+    """Nothing, a normalisation, and what gives a blind block sight, each at once."""
+    names = ("norm", "conv_light" if place.family == "cnn" else "attention")
+    offered = [b.name for b in state.blueprints]
+    return [None, *((0, f"{place.family}.{n}", "linear") if f"{place.family}.{n}" in offered else None for n in names)]
+
+
+def schedule_space(state: State, given: Params | None) -> Space:
+    names = [place.name for place in state.places]
+    plans = itertools.product(*(usual_entries(state, place) for place in state.places[:3]))
+    starts = [dict.fromkeys(names) | dict(zip(names, plan, strict=False)) for plan in plans]
+    usual = dict.fromkeys(names) | {p.name: usual_entries(state, p)[2 - i] for i, p in enumerate(state.places[:2])}
+    return Space(Schedule, [usual if given is None else dict.fromkeys(names) | given, *starts], vary_entry(state))
+
+
+def lookup_space(state: State) -> Space:
+    def table(sight_until: int, unnormalised: int) -> Params:
+        cells = {}
+        for i, place in enumerate(state.places):
+            remedy = {"faint": 1, "loud": 1, "offset": 1, "unnormalised": unnormalised}
+            remedy |= {"blind": 2, "blind_unnormalised": 2} if i < sight_until else {"blind_unnormalised": unnormalised}
+            cells |= {f"{place.name}/{kind}": usual_entries(state, place)[remedy.get(kind, 0)] for kind in PLACE_KINDS}
+        return cells
+
+    return Space(Lookup, [table(until, choice) for until in (2, 1, 3) for choice in (1, 0)], vary_entry(state))
+
+
+def parse_plan(entries: Sequence[str], state: State) -> Params:
+    params: Params = {}
+    slots, blueprints = [place.name for place in state.places], [b.name for b in state.blueprints]
+    for entry in entries:
+        epoch, slot, blueprint, blend, *rest = [*entry.split(":"), "", "", ""]
+        known = slot in slots and blueprint in blueprints and blend in BLENDS and not any(rest)
+        if not (known and epoch.isdecimal() and int(epoch) < state.epochs):
+            raise UserError(
+                f"--plan: {entry!r} is not EPOCH:SLOT:BLUEPRINT:BLEND, with an epoch below {state.epochs}, "
+                f"a slot from {slots}, a blueprint from {blueprints} and a blend from {list(BLENDS)}"
+            )
+        params[f"{slot}#{len(params)}" if slot in params else slot] = int(epoch), blueprint, blend
+    return params
+
+
+# -------------------------------------------------------------------------------------------------------------- tuner
+
+MIN_TUNE_EPISODES = 48
+OPENING_SHARE, CLOSING_SHARE = 0.15, 0.15  # of the budget, for successive halving before and after the races
+TASKS_PER_ROUND, CHALLENGERS_PER_TASK = 6, 3
+
+
+@dataclass(slots=True)
+class Challenger:
+    """One changed parameter, and its paired leads over the incumbent on the tasks that read that parameter."""
+
+    key: str
+    value: Any
+    leads: list[float] = field(default_factory=list)
+
+    def bound(self, errors: float) -> float:
+        """The mean lead plus this many standard errors. A prior spread of 2 points steadies the first few."""
+        mean, n = fmean(self.leads), len(self.leads)
+        return mean + errors * math.sqrt((4 + sum((lead - mean) ** 2 for lead in self.leads)) / n / n)
+
+
+class Tuner:
+    """Successive halving over the starts, then paired races of one-parameter changes, then halving over the winners.
+
+    Its checkpoint is every result so far. The search is deterministic, so a resumed run replays it from those.
+    """
+
+    def __init__(self, space: Space, budget: int, seed: int, run: Run, pool: Pool) -> None:
+        self.space, self.budget, self.seed, self.run, self.pool = space, budget, seed, run, pool
+        self.results: dict[str, tuple[float, list[str]]] = run.checkpoint["tuner"] if run.checkpoint else {}
+        self.rng, self.tasks, self.spent = random.Random(derive_seed(seed)), itertools.count(), 0
+
+    def play(self, trials: Sequence[tuple[Params, int]]) -> list[tuple[float, list[str]]]:
+        """The validation score of each (parameters, task number), and the parameters that it read."""
+        keys = [json.dumps(trial) for trial in trials]
+        new = [(key, trial) for key, trial in zip(keys, trials, strict=True) if key not in self.results]
+        for first in range(0, len(new), self.pool.num_envs):
+            batch = new[first : first + self.pool.num_envs]
+            policies = [self.space.build(params) for _, (params, _) in batch]
+            episodes = self.pool.play(Lineup(policies), [task_id("train", self.seed, n) for _, (_, n) in batch])
+            for (key, _), policy, episode in zip(batch, policies, episodes, strict=True):
+                self.results[key] = episode.validation_score, sorted(policy.used)
+            self.run.save({"tuner": self.results})
+        self.spent += len(trials)
+        results = [self.results[key] for key in keys]
+        self.run.progress("tuning", self.spent, self.budget, f"validation score {fmean(r[0] for r in results):.1f}")
+        return results
+
+    def halve(self, candidates: list[Params], budget: int) -> Params:
+        candidates = list({json.dumps(params): params for params in candidates}.values())[: max(1, budget // 3)]
+        totals, alive, end = [0.0] * len(candidates), list(range(len(candidates))), self.spent + budget
+        while len(alive) > 1 and end - self.spent >= len(alive):
+            rounds_left = math.ceil(math.log2(len(alive)))
+            count = max(1, (end - self.spent) // rounds_left // len(alive))
+            trials = [(i, task) for task in itertools.islice(self.tasks, count) for i in alive]
+            for (i, _), (score, _) in zip(trials, self.play([(candidates[i], n) for i, n in trials]), strict=True):
+                totals[i] += score
+            alive = sorted(alive, key=lambda i: -totals[i])[: math.ceil(len(alive) / 2)]
+        return candidates[alive[0]]
+
+    def race(self, best: Params, until: int) -> list[Params]:
+        """Every incumbent, in order."""
+        incumbents, beaten = [best], set[str]()
+        running: list[Challenger] = []
+        while self.spent + TASKS_PER_ROUND * (1 + CHALLENGERS_PER_TASK) <= until:
+            tasks = list(itertools.islice(self.tasks, TASKS_PER_ROUND))
+            heats = []
+            for task, (score, used) in zip(tasks, self.play([(best, task) for task in tasks]), strict=True):
+                # The most promising of those that this task can tell something about, and one newcomer or more.
+                able = sorted((c for c in running if c.key in used and c.leads), key=lambda c: -c.bound(1))
+                chosen = able[: CHALLENGERS_PER_TASK - (len(able) < 2 * CHALLENGERS_PER_TASK)]
+                for _ in range(100):
+                    key = self.rng.choice(used)
+                    value = self.space.vary(self.rng, key, best[key])
+                    if len(chosen) < CHALLENGERS_PER_TASK and value != best[key] and repr((key, value)) not in beaten:
+                        beaten.add(repr((key, value)))
+                        chosen.append(Challenger(key, value))
+                        running.append(chosen[-1])
+                heats += [(challenger, task, score) for challenger in chosen]
+            results = self.play([(best | {c.key: c.value}, task) for c, task, _ in heats]) if heats else []
+            for (challenger, _, baseline), (score, _) in zip(heats, results, strict=True):
+                challenger.leads.append(score - baseline)
+            for winner in sorted(running, key=lambda c: -c.bound(-2)):
+                if len(winner.leads) >= 4 and winner.bound(-2) > 0 and winner in running:
+                    best = best | {winner.key: winner.value}
+                    incumbents.append(best)
+                    running = [c for c in running if c.key != winner.key]
+            running = [c for c in running if c.bound(1) > 0.3 and len(c.leads) < 40]
+            if len(running) < CHALLENGERS_PER_TASK and len(heats) < TASKS_PER_ROUND * CHALLENGERS_PER_TASK:
+                beaten.clear()  # everything has had its turn, perhaps against an older incumbent or with bad luck
+        # The closing round can still reward a change that leads, but has not had the tasks to prove it.
+        leaders = sorted((c for c in running if len(c.leads) > 1 and c.bound(-1) > 0), key=lambda c: c.bound(-1))
+        return [*incumbents, best | {c.key: c.value for c in leaders}]
+
+    def tune(self) -> Params:
+        start = self.halve(self.space.starts, int(OPENING_SHARE * self.budget))
+        incumbents = self.race(start, int((1 - CLOSING_SHARE) * self.budget))
+        finalists = [incumbents[-1], incumbents[-2], incumbents[(len(incumbents) - 1) // 2], start]
+        best = self.halve(finalists, self.budget - self.spent)
+        self.run.progress("tuning", self.budget, self.budget, f"{self.spent} episodes played")
+        return best
+
+
+def read_params(folder: Path, policy: str, known: Params) -> Params:
+    try:
+        saved = json.loads((folder / "params.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"--params-from: cannot read {folder / 'params.json'}: {error}") from error
+    if saved["policy"] != policy or not {key.partition("#")[0] for key in saved["params"]} <= known.keys():
+        raise UserError(f"--params-from: {folder} holds a {saved['policy']} policy for other slots, or is no {policy}")
+    return known | {key: tuple(value) if isinstance(value, list) else value for key, value in saved["params"].items()}
+
+
+def make_policy(args: Args, run: Run, pool: Pool) -> Policy:
+    if args.policy in ("random", "none"):
+        return Policy({})
+    state = pool.reset([task_id("train", args.seed, 0)])[0]
+    plan = parse_plan(args.plan, state) if args.plan else None
+    if args.plan_from:
+        commonest, count = Counter(row["plan"] for row in read_rows(args.plan_from)).most_common(1)[0]
+        run.say(f"The commonest plan, in {count} episodes: {commonest or 'plant nothing'}")
+        plan = parse_plan(commonest.split(), state)
+    if args.policy == "heuristic":
+        space = heuristic_space(state, args.thresholds)
+    else:
+        space = schedule_space(state, plan) if args.policy == "schedule" else lookup_space(state)
+    if args.params_from:
+        space.starts[0] = read_params(args.params_from, args.policy, space.starts[0])
+    params = space.starts[0]
+    if args.tune_episodes:
+        params = Tuner(space, args.tune_episodes, args.seed, run, pool).tune()
+        run.say("Tuned: " + ", ".join(f"{key}={value}" for key, value in params.items() if value is not None))
+    write_atomic(run.folder / "params.json", json.dumps({"policy": args.policy, "params": params}, indent=1))
+    return space.build(params)
+
+
+def main(args: Args) -> None:
+    with experiment(args, __file__, BLUEPRINTS) as (run, pool):
+        policy = Exploring(make_policy(args, run, pool), 1.0 if args.policy == "random" else args.explore, args.seed)
+        record(policy, args.recorder, run, pool)
+        evaluate(policy, run, pool, flat_line_until=args.total_timesteps)
+
+
+if __name__ == "__main__":
+    cli(Args, main)

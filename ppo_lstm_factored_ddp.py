@@ -1,0 +1,476 @@
+"""Recurrent PPO with a factored action (op, slot, blueprint, blend) learns when, where and what to grow.
+
+python ppo_lstm_factored.py
+python ppo_lstm_factored.py --env-id fashion-mnist --seed 2
+python ppo_lstm_factored.py --eval-only fashion-mnist --host my_model.py:build --data my_images --export grown.pt2
+torchrun --standalone --nproc-per-node 2 ppo_lstm_factored_ddp.py  # ddp
+"""
+
+import math
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist  # ddp
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel  # ddp
+from torch.utils.checkpoint import checkpoint
+
+from esper_core import BLUEPRINTS, RewardConfig, UserError, derive_seed, make_reward
+from esper_harness.checkpoint import load_checkpoint
+from esper_harness.cli import cli, experiment
+from esper_harness.errors import RunFailure
+from esper_harness.evaluation import evaluate
+from esper_harness.features import observe
+from esper_harness.machine import fetch
+from esper_harness.policy import AgentController, Normalizer, gumbel_noise, load_agent, saved_agent
+from esper_harness.ranks import gather_columns, joined, rank, world_size  # ddp
+from esper_harness.recording import Recording, record
+from esper_harness.run import Run
+from esper_harness.settings import Count, Experiment, Natural, Positive, Share
+from esper_harness.vector import HEADS, GrowthEnvs, Obs, Spec, VectorEnv
+
+__all__ = ["Agent", "Args", "load_controller", "main", "train"]
+
+MASKED_LOGIT = -1e4  # finite, so that 0 * log(0) stays 0, in half precision too
+
+
+@dataclass(slots=True)
+class Args(Experiment):
+    __doc__ = __doc__
+
+    total_timesteps: Count = 15_360
+    """environment steps to train for; an episode takes --epochs of them"""
+    eval_only: str | None = None
+    """do not train: evaluate this checkpoint, run folder or pretrained controller (shapes, fashion-mnist)"""
+    init_from: str | None = None
+    """start training from this cloned, pretrained or earlier controller"""
+    eval_sampled: bool = False
+    """sample actions in evaluation and recording, instead of taking the likeliest"""
+    learning_rate: Positive = 2e-3
+    """Adam's learning rate"""
+    anneal_lr: bool = True
+    """let the learning rate fall linearly to 0"""
+    warmup_updates: Natural = 2
+    """updates over which the learning rate rises at the start"""
+    num_steps: Count | None = None
+    """steps per environment in a rollout: a multiple of --epochs (None: one episode)"""
+    group_size: Count = 4
+    """environments that share a task, and whose advantages are centred together; 1 turns groups off"""
+    gamma: Share = 1.0
+    """the discount, also used by the reward's shaping"""
+    gae_lambda: Share = 0.95
+    """the lambda of generalised advantage estimation"""
+    num_minibatches: Count = 2
+    """minibatches of whole sequences in each pass over a rollout"""
+    update_epochs: Count = 6
+    """passes over each rollout"""
+    norm_adv: bool = True
+    """scale advantages to a spread of 1, within each group if there are groups"""
+    clip_coef: Positive = 0.2
+    """the clip on the probability ratio"""
+    clip_vloss: bool = True
+    """clip the value's change, to --clip-coef times the spread of the returns"""
+    ent_coef: float = 0.04
+    """the weight of the entropy bonus"""
+    ent_head_weights: tuple[float, float, float, float] = (1.0, 1.0, 1.0, 1.0)
+    """multiplies --ent-coef for the op, slot, blueprint and blend heads"""
+    anneal_ent: bool = True
+    """let --ent-coef, or --ent-target if it is set, fall linearly to 0"""
+    ent_target: Share | None = None
+    """adapt each head's coefficient to hold its entropy near this share of the maximum"""
+    vf_coef: float = 0.5
+    """the weight of the value loss"""
+    max_grad_norm: Positive = 0.5
+    """the gradient clip, applied to the trunk and to each head apart"""
+    target_kl: Positive | None = 0.03
+    """end an update early when approx_kl passes this"""
+    max_skipped_updates: Count = 3
+    """stop after this many updates in a row with non-finite gradients"""
+    hidden_size: Count = 64
+    """the width of the agent's layers and memory"""
+    lstm_layers: Count = 1
+    """stacked LSTM cells"""
+    feed_forward: bool = False
+    """an actor-critic with no memory"""
+    checkpoint_lstm: bool = False
+    """recompute the LSTM's activations in the backward pass, to save memory"""
+    obs_momentum: Share = 1.0
+    """below 1, the observation normaliser is a moving average with this momentum per step"""
+    ddp_timeout: Positive = 300.0  # ddp
+    """seconds to wait for another rank before giving up"""  # ddp
+    rewards: RewardConfig = field(default_factory=RewardConfig)
+    recorder: Recording = field(default_factory=Recording)
+
+    @property
+    def rollout_steps(self) -> int:
+        return self.num_steps or self.epochs
+
+    def check(self) -> None:
+        Experiment.check(self)
+        self.recorder.check(resuming=self.resume is not None)
+        if self.eval_only and self.init_from:
+            raise UserError("--eval-only does not train, so --init-from would have no effect")
+        if source := self.eval_only or self.init_from:
+            load_checkpoint(source, needs="agent")
+        if self.eval_only:
+            return
+        if self.rollout_steps % self.epochs:
+            raise UserError(f"--num-steps must be a multiple of --epochs ({self.epochs}): a rollout is whole episodes")
+        if self.num_envs % self.group_size or self.num_envs % self.num_minibatches:
+            raise UserError(f"--num-envs ({self.num_envs}) must be a multiple of --group-size and of --num-minibatches")
+        if self.num_envs % (world_size() * math.lcm(self.group_size, self.num_minibatches)):  # ddp
+            raise UserError("--num-envs must give each rank a multiple of --group-size and --num-minibatches")  # ddp
+        if self.total_timesteps < self.num_envs * self.rollout_steps:
+            raise UserError(f"--total-timesteps must be at least one rollout, {self.num_envs * self.rollout_steps}")
+        if self.ent_target is not None and self.ent_coef == 0:
+            raise UserError("--ent-target scales --ent-coef, which must then be above 0")
+
+
+def layer(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    linear = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(linear.weight, gain)
+    nn.init.zeros_(linear.bias)
+    return linear
+
+
+def pick(options: Tensor, index: Tensor) -> Tensor:
+    """From [steps, envs, choices, ...], the entry that `index` [steps, envs] names."""
+    return options.take_along_dim(index.reshape(*index.shape, *[1] * (options.ndim - 2)), 2).squeeze(2)
+
+
+class Output(NamedTuple):
+    actions: Tensor  # [steps, envs, heads], as are the next four
+    in_use: Tensor  # 1 where the op uses the head; the next three are 0 where it does not
+    logprob: Tensor
+    entropy: Tensor
+    max_entropy: Tensor
+    value: Tensor  # [steps, envs]
+    memory: Tensor  # [layers, 2, envs, hidden], after the last step
+
+
+class Agent(nn.Module):
+    """Slots share their weights, and blueprints are scored from their features, so one agent fits any host."""
+
+    heads_used: Tensor
+
+    def __init__(self, spec: Spec, hidden_size: int = 64, lstm_layers: int = 1, checkpoint_lstm: bool = False) -> None:
+        super().__init__()
+        self.spec, self.checkpoint_lstm = spec, checkpoint_lstm
+        self.network = {"hidden_size": hidden_size, "lstm_layers": lstm_layers}
+        (scalars, slot, option), ops, width, embedding = spec.sizes, len(spec.heads_used), hidden_size, 8
+        self.register_buffer("heads_used", torch.tensor(spec.heads_used).float(), persistent=False)
+        self.normalizer = Normalizer(spec)
+        self.slot_encoder = nn.Sequential(layer(scalars + slot, width), nn.Tanh(), layer(width, width), nn.Tanh())
+        self.encoder = nn.Sequential(layer(scalars + 2 * width, width), nn.Tanh())
+        self.lstm = nn.ModuleList(nn.LSTMCell(width, width) for _ in range(lstm_layers))
+        for name, weight in self.lstm.named_parameters():
+            nn.init.orthogonal_(weight) if "weight" in name else nn.init.zeros_(weight)
+            if "bias_ih" in name:
+                nn.init.ones_(weight[width : 2 * width])  # the forget gate
+        self.norm = nn.LayerNorm(width)
+        self.blueprint_embedding = nn.Parameter(0.5 * torch.randn(len(spec.blueprints), embedding))
+        self.op_head = layer(width, ops, 0.01)
+        self.op_head.bias.data.copy_(torch.tensor(spec.op_prior))
+        self.slot_head = nn.Sequential(layer(2 * width, width), nn.Tanh(), layer(width, ops, 0.01))
+        self.blueprint_head = nn.Sequential(layer(2 * width, width), nn.Tanh(), layer(width, option + embedding, 0.01))
+        self.blend_head = layer(2 * width + option + embedding, spec.blends, 0.01)
+        self.value_head = nn.Sequential(layer(width, width), nn.Tanh(), layer(width, 1, 1.0))
+
+    def initial_memory(self, envs: int) -> Tensor:
+        return self.norm.weight.new_zeros(len(self.lstm), 2, envs, self.network["hidden_size"])
+
+    def remember(self, x: Tensor, memory: Tensor, start: Tensor) -> Tensor:
+        """One step of the stacked cells. `nn.LSTM` cannot reset inside a sequence, and breaks torch.compile."""
+        layers = []
+        for cell, (h, c) in zip(self.lstm, torch.where(start[:, None], 0.0, memory), strict=True):
+            x, c = cell(x, (h, c))
+            layers.append(torch.stack([x.float(), c.float()]))
+        return torch.stack(layers)
+
+    def forward(
+        self, obs: Obs, memory: Tensor, starts: Tensor, actions: Tensor | None = None, noise: Tensor | None = None
+    ) -> Output:
+        """Replay `actions`; or sample with Gumbel `noise`; or, with neither, take the likeliest choices."""
+        scalars = obs.scalars[:, :, None].expand(-1, -1, obs.slots.shape[2], -1)
+        slots = self.slot_encoder(torch.cat([scalars, obs.slots], -1))  # [steps, envs, slots, hidden]
+        x = self.encoder(torch.cat([obs.scalars, slots.mean(2), slots.amax(2)], -1))
+        if self.lstm:
+            outputs = []
+            for step, start in zip(x, starts, strict=True):
+                if self.checkpoint_lstm and torch.is_grad_enabled():
+                    memory = checkpoint(self.remember, step, memory, start, use_reentrant=False)
+                else:
+                    memory = self.remember(step, memory, start)
+                outputs.append(memory[-1, 0])
+            x = x + torch.stack(outputs)  # the skip lets the heads learn before the memory has
+        x = self.norm(x)
+        chosen, facts, legal = [], [], obs.legal
+
+        def choose(logits: Tensor) -> Tensor:
+            """The next head. `legal` narrows with each choice, so every whole action is legal."""
+            nonlocal legal
+            head, mask = len(chosen), legal.reshape(*logits.shape, -1).any(-1)
+            logp = logits.float().masked_fill(~mask, MASKED_LOGIT).log_softmax(-1)
+            scores = logp if noise is None else logp + noise[:, :, head, : logp.shape[-1]]
+            choice = scores.masked_fill(~mask, -math.inf).argmax(-1) if actions is None else actions[:, :, head]
+            chosen.append(choice)
+            facts.append(torch.stack([pick(logp, choice), -(logp.exp() * logp).sum(-1), mask.sum(-1).log()]))
+            legal = pick(legal, choice)
+            return choice
+
+        op = choose(self.op_head(x))
+        slots = torch.cat([x[:, :, None].expand_as(slots), slots], -1)
+        slot = choose(pick(self.slot_head(slots).transpose(2, 3), op))
+        place, options = pick(slots, slot), pick(obs.options, slot)
+        keys = torch.cat([options, self.blueprint_embedding.expand(*op.shape, -1, -1)], -1)  # [.., blueprints, key]
+        blueprint = choose((keys * self.blueprint_head(place)[:, :, None]).sum(-1))
+        choose(self.blend_head(torch.cat([place, pick(keys, blueprint)], -1)))
+        # Multiplied by zero, never skipped: the graph keeps one shape for compile, and every rank uses every weight.
+        in_use = self.heads_used[op]
+        logprob, entropy, max_entropy = torch.stack(facts, -1) * in_use
+        value = self.value_head(x).squeeze(-1).float()
+        return Output(torch.stack(chosen, -1), in_use, logprob, entropy, max_entropy, value, memory)
+
+
+def gae(rewards: Tensor, values: Tensor, next_values: Tensor, ended: Tensor, gamma: float, lam: float) -> Tensor:
+    """All [steps, envs]. `next_values` is V of the state after each action: 0 at a termination, not at a truncation."""
+    advantages, running = torch.zeros_like(rewards), torch.zeros_like(rewards[0])
+    for t in reversed(range(len(rewards))):
+        running = rewards[t] + gamma * next_values[t] - values[t] + gamma * lam * running * ~ended[t]
+        advantages[t] = running
+    return advantages
+
+
+def mean_and_std(x: Tensor) -> tuple[Tensor, Tensor]:
+    sums = torch.stack([torch.ones_like(x).double(), x.double(), x.double().square()]).flatten(1).sum(1)
+    dist.all_reduce(sums)  # ddp
+    mean, square = sums[1:] / sums[0]
+    return mean.float(), (square - mean * mean).clamp(min=0).sqrt().float()
+
+
+def normalise_advantages(advantages: Tensor, group_size: int, scale: bool) -> Tensor:
+    """Hosts differ by tens of points and choices by one, so an episode is compared with others on its own task."""
+    if group_size == 1:
+        mean, std = mean_and_std(advantages)
+        return (advantages - mean) / std.clamp(min=1e-4) if scale else advantages
+    groups = advantages.unflatten(1, (-1, group_size))  # [steps, groups, members]
+    groups = groups - groups.mean(2, keepdim=True)
+    spread = groups.square().mean((0, 2), keepdim=True).sqrt().clamp(min=1e-4)
+    return (groups / spread if scale else groups).flatten(1)
+
+
+class Targets(NamedTuple):
+    logprob: Tensor  # all [steps, envs], from the rollout
+    value: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+def ppo_loss(
+    out: Output, old: Targets, counts: Tensor, ent_coefs: Tensor, value_clip: Tensor, clip_coef: float, vf_coef: float
+) -> tuple[Tensor, Tensor]:
+    """The loss, and the statistics that STATS names. `counts` holds the steps in which each head was in use."""
+    logratio = out.logprob.sum(-1) - old.logprob  # joint over the heads in use
+    ratio, steps = logratio.exp(), counts[0]
+    policy = torch.max(-old.advantages * ratio, -old.advantages * ratio.clamp(1 - clip_coef, 1 + clip_coef))
+    clipped = old.value + (out.value - old.value).clamp(-value_clip, value_clip)
+    value = 0.5 * torch.max((out.value - old.returns).square(), (clipped - old.returns).square())
+    clipfrac = ((ratio - 1).abs() > clip_coef).float()
+    means = torch.stack([policy, value, -logratio, ratio - 1 - logratio, clipfrac]).sum((1, 2)) / steps
+    entropy, max_entropy = torch.stack([out.entropy, out.max_entropy]).sum((1, 2)) / counts.clamp(min=1)
+    loss = means[0] + vf_coef * means[1] - (ent_coefs * entropy).sum()
+    return loss, torch.cat([means, entropy, max_entropy]).detach()
+
+
+STATS = (
+    *(f"losses/{name}" for name in ("policy_loss", "value_loss", "old_approx_kl", "approx_kl", "clipfrac")),
+    *(f"losses/{name}/{head}" for name in ("head_entropy", "max_entropy") for head in HEADS),
+)
+PARTS = (*HEADS, "value", "trunk")
+
+
+def parameter_groups(agent: Agent) -> dict[str, list[nn.Parameter]]:
+    """Clipped apart, so that one head's large gradient does not starve the others."""
+    groups: dict[str, list[nn.Parameter]] = {part: [] for part in PARTS}
+    for name, parameter in agent.named_parameters():
+        groups[next((part for part in PARTS if name.startswith(part + "_head")), "trunk")].append(parameter)
+    return groups
+
+
+def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
+    """PPO on any `VectorEnv`. It knows nothing of growth."""
+    machine, device, steps, width = args.machine, args.machine.device, args.rollout_steps, envs.num_envs
+    torch.manual_seed(derive_seed(args.seed))
+    agent = Agent(envs.spec, args.hidden_size, 0 if args.feed_forward else args.lstm_layers, args.checkpoint_lstm)
+    if run.checkpoint or args.init_from:
+        load_agent(agent, run.checkpoint or load_checkpoint(args.init_from or ""))
+    groups = parameter_groups(agent.to(device))
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+    scaler, ent_gains = machine.scaler(), torch.ones(len(HEADS))
+    if run.checkpoint:
+        optimizer.load_state_dict(run.checkpoint["optimizer"])
+        scaler.load_state_dict(run.checkpoint["scaler"] or scaler.state_dict())
+        ent_gains = run.checkpoint["ent_gains"]
+    policy: nn.Module = machine.compiled(agent)
+    policy = DistributedDataParallel(policy, broadcast_buffers=False)  # ddp
+    loss_function = machine.compiled(ppo_loss)
+
+    raw = envs.reset(run.step).apply(lambda x: x.to(device))
+    memory, start = agent.initial_memory(width), torch.ones(width, dtype=torch.bool, device=device)
+    obs = raw.apply(lambda x: x.new_zeros(steps, *x.shape))  # the rollout, normalised
+    actions = torch.zeros(steps, width, len(HEADS), dtype=torch.long, device=device)
+    logprobs, values, rewards, bootstraps = torch.zeros(4, steps, width, device=device)
+    starts, ended = torch.zeros(2, steps, width, dtype=torch.bool, device=device)
+
+    def value_of(raw: Obs) -> Tensor:
+        with machine.autocast():
+            return agent(agent.normalizer(raw).apply(lambda x: x[None]), memory, torch.zeros_like(start)[None]).value[0]
+
+    batch_size = args.num_envs * steps
+    num_updates, skipped_in_a_row = args.total_timesteps // batch_size, 0
+    skipped_steps = run.checkpoint["skipped_steps"] if run.checkpoint else 0
+    for update in range(run.step // batch_size, num_updates):
+        # Randomness follows from the seed and the update's number, so a resumed run needs no generator state.
+        generator = torch.Generator().manual_seed(derive_seed(args.seed, update))
+        noise = gumbel_noise(steps, args.num_envs, raw.legal, generator)
+        noise = noise.chunk(world_size(), 1)[rank()]  # ddp
+        remaining, first_memory, began, env_seconds = 1 - update / num_updates, memory, time.perf_counter(), 0.0
+
+        with torch.no_grad():
+            for t in range(steps):
+                moments = agent.normalizer.moments(raw)
+                dist.all_reduce(moments)  # ddp
+                agent.normalizer.update(moments, args.obs_momentum)
+                for stored, x in zip(obs, agent.normalizer(raw), strict=True):
+                    stored[t] = x
+                starts[t] = start
+                with machine.autocast():
+                    out = agent(Obs(*(x[t, None] for x in obs)), memory, start[None], noise=noise[t, None])
+                actions[t], logprobs[t], values[t], memory = (
+                    out.actions[0],
+                    out.logprob[0].sum(-1),
+                    out.value[0],
+                    out.memory,
+                )
+                chosen, waiting = actions[t].cpu(), time.perf_counter()
+                step = envs.step(chosen)
+                env_seconds += time.perf_counter() - waiting
+                run.advance(args.num_envs, step.finished)
+                raw = step.obs.apply(lambda x: x.to(device, non_blocking=True))
+                start = (step.terminated | step.truncated).to(device, non_blocking=True)
+                rewards[t], ended[t], bootstraps[t] = step.reward, start, 0.0
+                if step.truncated.any():
+                    assert step.final_obs is not None, "a truncation needs Step.final_obs"
+                    cut = (step.truncated & ~step.terminated).to(device)
+                    bootstraps[t] = cut * value_of(step.final_obs.apply(lambda x: x.to(device)))
+            next_values = torch.where(ended, bootstraps, torch.cat([values[1:], value_of(raw)[None]]))
+            advantages = gae(rewards, values, next_values, ended, args.gamma, args.gae_lambda)
+            returns = advantages + values
+            targets = Targets(
+                logprobs, values, normalise_advantages(advantages, args.group_size, args.norm_adv), returns
+            )
+            (advantage_mean, advantage_std), return_std = mean_and_std(advantages), mean_and_std(returns)[1]
+
+        warmup = min(1.0, (update + 1) / (args.warmup_updates + 1))
+        lr = optimizer.param_groups[0]["lr"] = args.learning_rate * warmup * (remaining if args.anneal_lr else 1.0)
+        ent_decay = remaining if args.anneal_ent else 1.0
+        ent_coefs = args.ent_coef * torch.tensor(args.ent_head_weights)
+        ent_coefs = (ent_coefs * (ent_decay if args.ent_target is None else ent_gains)).to(device)
+        value_clip = args.clip_coef * return_std if args.clip_vloss else torch.full_like(return_std, math.inf)
+        ratios, history = torch.ones_like(logprobs), []
+        with run.profiling("update"):
+            for _ in range(args.update_epochs):
+                # Each run of neighbouring environments is dealt out at random, one to each minibatch.
+                dealt = torch.rand(args.num_envs // args.num_minibatches, args.num_minibatches, generator=generator)
+                dealt = dealt.chunk(world_size())[rank()]  # ddp
+                order = dealt.argsort(1) + args.num_minibatches * torch.arange(len(dealt))[:, None]
+                for index in order.T.contiguous().to(device):
+                    counts = agent.heads_used[actions[:, index, 0]].sum((0, 1))
+                    dist.all_reduce(counts)  # ddp
+                    old = Targets(*(x[:, index] for x in targets))
+                    with machine.autocast():
+                        batch = Obs(*(x[:, index] for x in obs))
+                        out = policy(batch, first_memory[:, :, index], starts[:, index], actions[:, index])
+                    loss, stats = loss_function(out, old, counts, ent_coefs, value_clip, args.clip_coef, args.vf_coef)
+                    loss, stats = loss * world_size(), stats.clone()  # gradients are averaged, not summed  # ddp
+                    dist.all_reduce(stats)  # so every rank stops, or skips, at the same step  # ddp
+                    ratios[:, index] = (out.logprob.detach().sum(-1) - old.logprob).exp()
+                    scaler.scale(loss).backward()
+                    scaler.unscale_(optimizer)
+                    norms = {
+                        f"health/grad_norm/{part}": nn.utils.clip_grad_norm_(parameters, args.max_grad_norm)
+                        for part, parameters in groups.items()
+                    }
+                    history.append(fetch(dict(zip(STATS, stats, strict=True)) | norms))
+                    if all(map(math.isfinite, history[-1].values())):
+                        scaler.step(optimizer)
+                    scaler.update()
+                    optimizer.zero_grad()
+                if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
+                    break
+
+        ratios = gather_columns(ratios)  # ddp
+        good = [stats for stats in history if all(map(math.isfinite, stats.values()))]
+        skipped_steps += len(history) - len(good)
+        metrics = {tag: sum(stats[tag] for stats in good or history) / len(good or history) for tag in history[0]}
+        metrics["losses/entropy"] = sum(metrics[f"losses/head_entropy/{head}"] for head in HEADS)
+        for i, head in enumerate(HEADS):
+            if (most := metrics.pop(f"losses/max_entropy/{head}")) > 0:
+                share = metrics[f"losses/entropy_share/{head}"] = metrics[f"losses/head_entropy/{head}"] / most
+                if args.ent_target is not None and good:
+                    ent_gains[i] = (ent_gains[i] * math.exp(args.ent_target * ent_decay - share)).clamp(0.01, 100)
+            metrics[f"charts/ent_coef/{head}"] = float(ent_coefs[i])
+        health = {
+            "advantage_mean": advantage_mean,
+            "advantage_std": advantage_std,
+            "return_std": return_std,
+            "value_std": mean_and_std(values)[1],
+            "ratio_max": ratios.max(),
+            "ratio_max_step": ratios.argmax() // ratios.shape[1],
+            "ratio_max_env": ratios.argmax() % ratios.shape[1],
+        }
+        if agent.lstm:
+            health["lstm_saturation"] = (memory[:, 0].abs() > 0.99).float().mean()
+            health["lstm_cell_rms"] = memory[:, 1].square().mean().sqrt()
+        metrics |= {f"health/{name}": value for name, value in fetch(health).items()}
+        unexplained = metrics["health/advantage_std"] / max(metrics["health/return_std"], 1e-8)
+        metrics |= {
+            "losses/explained_variance": 1 - unexplained * unexplained,
+            "charts/learning_rate": lr,
+            "charts/gradient_steps": len(history),
+            "charts/learner_time_share": 1 - env_seconds / (time.perf_counter() - began),
+            "health/skipped_steps": skipped_steps,
+        }
+        run.log(metrics, num_updates * batch_size, {"advantages": advantages, "values": values, "ratios": ratios})
+        skipped_in_a_row = 0 if good else skipped_in_a_row + 1
+        if skipped_in_a_row >= args.max_skipped_updates:
+            raise RunFailure(f"{skipped_in_a_row} updates in a row had non-finite gradients (--max-skipped-updates)")
+        if good:
+            learner = {"optimizer": optimizer.state_dict(), "scaler": scaler.state_dict(), "ent_gains": ent_gains}
+            run.save(saved_agent(agent) | learner | {"skipped_steps": skipped_steps})
+    return agent
+
+
+def load_controller(source: str | Path, sample: bool = False) -> AgentController:
+    """A checkpoint, a run folder or a pretrained controller's name, as a controller for `Grower`."""
+    return AgentController(Agent, load_checkpoint(source, needs="agent"), observe, sample)
+
+
+@joined  # ddp
+def main(args: Args) -> None:
+    with experiment(args, __file__, BLUEPRINTS) as (run, pool):
+        if args.eval_only:
+            controller = load_controller(args.eval_only, args.eval_sampled)
+        else:
+            reward = make_reward(args.rewards, args.gamma)
+            agent = train(args, GrowthEnvs(pool, args.seed, args.num_envs, args.group_size, observe, reward), run)
+            controller = AgentController(Agent, saved_agent(agent.cpu()), observe, args.eval_sampled)
+        record(controller, args.recorder, run, pool)
+        evaluate(controller, run, pool, flat_line_until=args.total_timesteps if args.eval_only else 0)
+
+
+if __name__ == "__main__":
+    cli(Args, main)
