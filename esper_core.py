@@ -22,8 +22,8 @@ from torch.utils.checkpoint import checkpoint
 
 __all__ = [
     "BLENDS", "BLUEPRINTS", "WAIT", "Action", "Blueprint", "BlueprintState", "Controller", "GrownModel", "Op", "Place",
-    "Residual", "RewardConfig", "Rules", "SlotState", "Stage", "State", "UserError", "is_hacking", "is_ransomware",
-    "make_reward",
+    "Residual", "Reward", "RewardConfig", "Rules", "SlotState", "Stage", "State", "UserError", "is_hacking",
+    "is_ransomware", "make_reward",
 ]  # fmt: skip
 
 # ---------------------------------------------------------------------------------------------------------- contracts

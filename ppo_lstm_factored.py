@@ -7,6 +7,7 @@ python ppo_lstm_factored.py --eval-only fashion-mnist --host my_model.py:build -
 
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from esper_core import BLUEPRINTS, RewardConfig, UserError, derive_seed, make_reward
+from esper_core import BLUEPRINTS, Blueprint, Reward, RewardConfig, UserError, derive_seed, make_reward
 from esper_harness.checkpoint import load_checkpoint
 from esper_harness.cli import cli, experiment
 from esper_harness.errors import RunFailure
@@ -442,12 +443,12 @@ def load_controller(source: str | Path, sample: bool = False) -> AgentController
     return AgentController(Agent, load_checkpoint(source, needs="agent"), observe, sample)
 
 
-def main(args: Args) -> None:
-    with experiment(args, __file__, BLUEPRINTS) as (run, pool):
+def main(args: Args, blueprints: Mapping[str, Blueprint] = BLUEPRINTS, reward: Reward | None = None) -> None:
+    with experiment(args, __file__, blueprints) as (run, pool):
         if args.eval_only:
             controller = load_controller(args.eval_only, args.eval_sampled)
         else:
-            reward = make_reward(args.rewards, args.gamma)
+            reward = reward or make_reward(args.rewards, args.gamma)
             agent = train(args, GrowthEnvs(pool, args.seed, args.num_envs, args.group_size, observe, reward), run)
             controller = AgentController(Agent, saved_agent(agent.cpu()), observe, args.eval_sampled)
         record(controller, args.recorder, run, pool)

@@ -83,13 +83,19 @@ class Environment:
         with torch.cuda.stream(self.stream) if self.stream else nullcontext():
             yield
 
+    def begin(self, task: int, steps: int = 0) -> None:
+        """Fix the task's batch order and validation sample."""
+        self.task, self.steps = task, steps or self.config.epochs * self.config.batches
+        self.order, self.passes = torch.empty(0, dtype=torch.long), 0
+        count, rng = self.world.data.count("val"), np.random.default_rng(derive_seed(task, VALIDATION))
+        size = min(count, FINAL_VALIDATION_FACTOR * self.config.val_size)
+        self.val_indices = torch.from_numpy(rng.choice(count, size, replace=False))
+
     def reset(self, task: int, widths: Sequence[int] = (), steps: int = 0) -> State:
         """`widths` and `steps` change the host's size and training length, for the controls."""
         config, world = self.config, self.world
-        self.task, self.steps = task, steps or config.epochs * config.batches
-        self.actions: list[Action] = []
-        self.seeds_by_epoch: list[list[tuple[int, str, str, bool]]] = []
-        self.order, self.passes = torch.empty(0, dtype=torch.long), 0
+        self.begin(task, steps)
+        self.seeds_by_epoch: list[list[tuple[int, str]]] = []  # slot and blueprint, to count FLOPs
         with self.on_device():
             self.host = world.build_host(task, widths)
             self.parameters = list(self.host.parameters())
@@ -101,9 +107,6 @@ class Environment:
             else:
                 self.optimizer = torch.optim.AdamW(self.parameters, config.lr, fused=True)
             self.scaler = config.machine.scaler()
-            count, rng = world.data.count("val"), np.random.default_rng(derive_seed(task, VALIDATION))
-            size = min(count, FINAL_VALIDATION_FACTOR * config.val_size)
-            self.val_indices = torch.from_numpy(rng.choice(count, size, replace=False))
             with config.machine.autocast():
                 self.grower = Grower(
                     self.host,
@@ -146,11 +149,8 @@ class Environment:
         first, last = (self.steps * epoch // config.epochs for epoch in (grower.epoch, grower.epoch + 1))
         with self.on_device():
             grower.act(action)
-            self.actions.append(action)
-            states = [slot.state for slot in grower.model.slots]
-            self.seeds_by_epoch.append(
-                [(i, s.blueprint, s.blend or "", s.alpha > 0) for i, s in enumerate(states) if s.blueprint]
-            )
+            states = enumerate(slot.state for slot in grower.model.slots)
+            self.seeds_by_epoch.append([(i, state.blueprint) for i, state in states if state.blueprint])
             indices = self.next_indices((last - first) * config.batch_size)
             with random_stream(derive_seed(self.task, DROPOUT, grower.epoch), self.world.device):
                 for step, (x, y) in enumerate(self.world.batches("train", indices, config.batch_size), first):

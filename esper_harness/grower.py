@@ -28,7 +28,7 @@ def gradients(module: nn.Module) -> list[Tensor]:
 
 
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.linalg.vector_norm(torch.cat([t.permute(t.dim_order()).reshape(-1) for t in tensors]))
+    return torch.linalg.vector_norm(torch.cat([t.flatten() for t in tensors]))
 
 
 class Grower:
@@ -155,7 +155,7 @@ class Grower:
     def sample_host_gradients(self, scale: Tensor | None) -> None:
         grads = gradients(self.model.host)
         if grads:
-            rms = nn.utils.get_total_norm(grads) / math.sqrt(sum(g.numel() for g in grads))
+            rms = total_norm(grads) / math.sqrt(sum(g.numel() for g in grads))
             self.gradient_rms["rms/host"] = rms if scale is None else rms / scale
         elif any(p.requires_grad for p in self.model.host.parameters()):
             raise UserError("the host has no gradients: call Grower.step after backward and before zero_grad")

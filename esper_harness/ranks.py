@@ -56,18 +56,18 @@ def gather_columns(x: torch.Tensor) -> torch.Tensor:
     return torch.cat(parts, 1)
 
 
-def joined(main: Callable[[Any], None]) -> Callable[[Any], None]:
+def joined(main: Callable[..., None]) -> Callable[..., None]:
     """Run `main(args)` in torchrun's process group, or in a group of one. Collectives give up after the timeout."""
 
     @functools.wraps(main)
-    def main_in_group(args: Any) -> None:
+    def main_in_group(args: Any, *more: Any, **options: Any) -> None:
         args.check()
         args.machine.claim_process()
         backend, me = "nccl" if args.machine.device.type == "cuda" else "gloo", os.environ.get("RANK")
         alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if me is None else {}
         try:
             dist.init_process_group(backend, timeout=timedelta(seconds=args.ddp_timeout), **alone)
-            main(args)
+            main(args, *more, **options)
             dist.barrier()
         except RuntimeError as error:
             if not isinstance(error, dist.DistError) and not re.search("gloo|nccl", str(error), re.IGNORECASE):

@@ -75,17 +75,16 @@ class Scorer:
         """Everything that `eval.csv` says about this episode. It removes the unproven seeds on the way."""
         model, config, host_flops = env.grower.model, self.config, self.host_flops(env)
         result: dict[str, Any] = self.accuracy(env, split)
-        seeds = [
-            [(self.seed_flops(model.slots[i].site, blueprint), active) for i, blueprint, _, active in epoch]
-            for epoch in env.seeds_by_epoch
-        ]
+        seed_flops = sum(
+            self.seed_flops(model.slots[i].site, name) for seeds in env.seeds_by_epoch for i, name in seeds
+        )
         per_flop = TRAINING_FLOPS_FACTOR * config.batches * config.batch_size
         final = [(i, s.state) for i, s in enumerate(model.slots) if s.state.blueprint]
         result |= {
             "host_params": model.host_params,
             "final_params": model.params,
             "rent": env.grower.state.rent_points,
-            "train_flops": per_flop * sum(host_flops + sum(flops for flops, _ in epoch) for epoch in seeds),
+            "train_flops": per_flop * (config.epochs * host_flops + seed_flops),
             "twin_train_flops": per_flop * config.epochs * host_flops,
             "inference_flops": host_flops
             + sum(self.seed_flops(model.slots[i].site, s.blueprint) for i, s in final if s.alpha > 0 and s.blueprint),
@@ -121,7 +120,8 @@ class Scorer:
         tensors = [*host.parameters(), *host.buffers()]
         weights = [t.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data for t in tensors]
         training = config.optimizer, config.lr, config.max_grad_norm, config.batch_size, config.batches, config.epochs
-        device = torch.cuda.get_device_name() if self.world.device.type == "cuda" else cpu_name()
+        on_gpu = self.world.device.type == "cuda"  # kernels, and so rounding, follow the hardware
+        device = torch.cuda.get_device_name() if on_gpu else torch.backends.cpu.get_cpu_capability()
         setup = config.val_size, config.channels_last, config.machine, device, str(torch.__version__)
         compiled = config.slots if config.machine.compile else ()
         return digest(task, split, self.world.data.fingerprint, repr(host), training, setup, compiled, *code, *weights)
@@ -163,11 +163,6 @@ class Scorer:
             sizes[widths] = sizes.get(widths) or core.count_params(self.world.build_host(task, widths))
             low, high = (factor, high) if sizes[widths] <= params else (low, factor)
         return min(sizes, key=lambda widths: abs(sizes[widths] - params))
-
-
-def cpu_name() -> str:
-    """Kernels, and so rounding, follow the instruction set."""
-    return torch.backends.cpu.get_cpu_capability()
 
 
 def imported_neighbours(file: Path) -> list[Path]:

@@ -1,0 +1,87 @@
+"""How cost grows with environments, epochs and ranks, and how much memory a default run takes. Linux only.
+
+python benchmarks/scaling.py size
+python benchmarks/scaling.py memory
+python benchmarks/scaling.py ranks
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from throughput import PlantTwo
+
+from esper_harness.env import prepare, task_id
+from esper_harness.pool import Pool
+from esper_harness.settings import Experiment, HostTraining
+
+EPISODES_PER_UPDATE, STEPS_PER_EPISODE = Experiment().num_envs, Experiment().epochs
+
+
+def size() -> None:
+    def seconds(envs: int, epochs: int, repeats: int) -> float:
+        args = Experiment(epochs=epochs, training=HostTraining(host_kinds=("healthy",)))
+        args.machine.claim_process()
+        with Pool(prepare(args), envs) as pool:
+            pool.play(PlantTwo(), [task_id("tuning", 0, n) for n in range(2)])  # warm-up
+            began = time.perf_counter()
+            for _ in range(repeats):
+                pool.play(PlantTwo(), [task_id("tuning", 0, n) for n in range(envs)])
+            return (time.perf_counter() - began) / repeats
+
+    base = seconds(4, 16, 4)
+    print(f"40 environments against 4: {seconds(40, 16, 1) / base:.1f}x the time")
+    print(f"160 epochs against 16: {seconds(4, 160, 1) / base:.1f}x the time")
+
+
+def train(launcher: list[str], script: str, folder: str, updates: int, *flags: str) -> subprocess.Popen[bytes]:
+    steps = str(updates * EPISODES_PER_UPDATE * STEPS_PER_EPISODE)
+    command = [*launcher, "-m", script, "--run-dir", folder, "--total-timesteps", steps, "--eval-episodes", "0", *flags]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL)
+
+
+def scalars(process: subprocess.Popen[bytes], folder: str, tag: str) -> list[tuple[float, int, float]]:
+    if process.wait():
+        sys.exit(f"the run failed with status {process.returncode}")
+    return [(point.wall_time, point.step, point.value) for point in EventAccumulator(folder).Reload().Scalars(tag)]
+
+
+def summed_pss(pid: int) -> int:
+    """Bytes, over a process and its descendants. Shared pages count once."""
+    with suppress(OSError, IndexError):  # it has just ended
+        own = int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) * 1024
+        return own + sum(summed_pss(int(c)) for c in Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+    return 0
+
+
+def memory() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        process, peak = train([sys.executable], "ppo_lstm_factored", folder, 4, "--num-workers", "2"), 0
+        while process.poll() is None:
+            peak = max(peak, summed_pss(process.pid))
+            time.sleep(0.5)
+        share = fmean(value for *_, value in scalars(process, folder, "charts/learner_time_share"))
+    print(f"peak summed PSS with two workers: {peak / 1e9:.2f} GB; acting and updating: {share:.1%} of the time")
+
+
+def ranks() -> None:
+    rates = []
+    for count in (1, 2):
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
+        with tempfile.TemporaryDirectory() as folder:
+            process = train(launcher, "ppo_lstm_factored_ddp", folder, 4, "--num-workers", "1")
+            (began, first, _), *_, (ended, last, _) = scalars(process, folder, "charts/SPS")  # the first warms up
+        rates.append((last - first) / STEPS_PER_EPISODE / (ended - began))
+        print(f"{count} rank(s), one worker each: {rates[-1]:.2f} episodes/s, {rates[-1] / rates[0]:.2f}x")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=("size", "memory", "ranks"))
+    {"size": size, "memory": memory, "ranks": ranks}[parser.parse_args().what]()

@@ -1,0 +1,204 @@
+"""Episodes per second of Esper's default path, of a plain loop, and of the bare arithmetic, on the same episodes.
+
+python benchmarks/throughput.py --env-id fashion-mnist
+python benchmarks/throughput.py --env-id text --data tinyshakespeare.txt --json
+"""
+
+import json
+import multiprocessing
+import time
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from statistics import fmean, median
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import esper_core as core
+from esper_core import WAIT, Action, Op, State
+from esper_harness.cli import cli
+from esper_harness.env import DECAY_SHARE, SEEDS, Environment, World, prepare, task_id
+from esper_harness.machine import Machine
+from esper_harness.pool import Pool
+from esper_harness.presets import EnvConfig
+from esper_harness.ranks import local_cores
+from esper_harness.settings import Count, Experiment
+
+
+@dataclass(slots=True)
+class Args(Experiment):
+    __doc__ = __doc__
+
+    episodes: Count = 8
+    """episodes in each timed round"""
+    rounds: Count = 3
+    """the three loops take turns this many times, and the medians are reported"""
+    json: bool = False
+    """print one JSON object"""
+
+
+class PlantTwo:
+    """The actions of all three loops: two random seeds in the first two epochs, fossilized when they may be."""
+
+    def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
+        actions = []
+        for number, state in enumerate(states):
+            wanted = [a for a in state.legal if a.op == (Op.GERMINATE if state.epoch < 2 else Op.FOSSILIZE)]
+            actions.append(
+                wanted[np.random.default_rng([number, state.epoch]).integers(len(wanted))] if wanted else WAIT
+            )
+        return actions, None
+
+
+class PlainEpisode:
+    """What one would write first: eager NCHW, stock optimisers, a DataLoader, a validation pass per contribution.
+
+    It shares Esper's hosts, slots, batch order and validation sample, so that the scores can be compared.
+    """
+
+    def __init__(self, world: World, task: int, fused: bool | None = None) -> None:
+        self.world, self.config, self.task, self.fused = world, world.config, task, fused
+        sampler = Environment(world)
+        sampler.begin(task)
+        self.val_indices = sampler.val_indices
+        self.order = sampler.next_indices(sampler.steps * self.config.batch_size).view(self.config.epochs, -1)
+        self.model = core.GrownModel(world.build_host(task), self.config.slots, world.example()[0])
+        self.optimizers: dict[nn.Module, torch.optim.Optimizer] = {}
+        self.add_optimizer(self.model.host, [self.model.host])
+        self.accuracy, self.steps = 0.0, 0
+
+    def add_optimizer(self, owner: nn.Module, modules: Sequence[nn.Module | None]) -> None:
+        groups = [{"params": list(module.parameters())} for module in modules if module is not None]
+        decay = 0.01 if owner is self.model.host else 0.0
+        self.optimizers[owner] = (
+            torch.optim.SGD(groups, momentum=0.9, nesterov=True, fused=self.fused)
+            if self.config.optimizer == "sgd"
+            else torch.optim.AdamW(groups, weight_decay=decay, fused=self.fused)
+        )
+
+    def act(self, epoch: int, action: Action) -> None:
+        slot = self.model.slots[action.slot]
+        if action.op == Op.GERMINATE:
+            families = tuple(f"{s.site.place.family}." for s in self.model.slots)
+            name = [name for name in core.BLUEPRINTS if name.startswith(families)][action.blueprint]
+            seed = core.derive_seed(core.derive_seed(self.task, SEEDS), action.slot, epoch)
+            slot.germinate(name, core.BLENDS[action.blend], seed)
+            self.add_optimizer(slot, [slot.seed, slot.gate])
+        elif action.op == Op.FOSSILIZE and slot.seed is not None:  # rounding may have put it just short of G5 here
+            slot.enter(core.Stage.FOSSILIZED, "controller")
+        for slot in self.model.slots:
+            slot.begin_epoch()
+            if slot.seed is None:
+                self.optimizers.pop(slot, None)
+
+    def train_batch(self, x: Tensor, y: Tensor, clip: bool) -> dict[nn.Module, Tensor]:
+        core.cross_entropy(self.model(x), y).backward()
+        lr = self.config.lr * min(1.0, (1 - self.steps / self.config.epochs / self.config.batches) / DECAY_SHARE)
+        norms = {}
+        for owner, optimizer in self.optimizers.items():
+            if clip:
+                limit = (self.config.max_grad_norm or torch.inf) if owner is self.model.host else 1.0
+                norms[owner] = nn.utils.clip_grad_norm_(owner.parameters(), limit)
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+            optimizer.zero_grad()
+        self.steps += 1
+        return norms
+
+    @torch.no_grad()
+    def validate(self, loader: DataLoader) -> float:
+        self.model.eval()
+        hits = [(self.model(x.to(self.world.device)).argmax(-1).cpu() == y).flatten() for x, y in loader]
+        self.model.train()
+        return 100 * torch.cat(hits).float().mean().item()
+
+    def play(self, actions: Sequence[Action], train: TensorDataset, val: TensorDataset) -> float:
+        config, model, device = self.config, self.model, self.world.device
+        for epoch, action in enumerate(actions):
+            self.act(epoch, action)
+            for x, y in DataLoader(train, config.batch_size, sampler=self.order[epoch].tolist()):
+                norms = self.train_batch(x.to(device), y.to(device), clip=True)
+            indices = self.val_indices if epoch == len(actions) - 1 else self.val_indices[: config.val_size]
+            loader = DataLoader(val, self.world.eval_batch_size, sampler=indices.tolist())
+            before, self.accuracy = self.accuracy, self.validate(loader)
+            host_rms = norms[model.host].item() / model.host_params**0.5
+            for slot in model.slots:
+                model.muted = slot
+                contribution = self.accuracy - self.validate(loader) if slot.state.alpha > 0 else None
+                model.muted = None
+                rms = norms[slot].item() / slot.state.params**0.5 if slot in norms else 0.0
+                slot.end_epoch(self.accuracy - before, contribution, rms, host_rms)
+        return self.accuracy - core.rent(config.rent, model.params, model.host_params)
+
+
+def reference(config: EnvConfig, episodes: Sequence[tuple[int, list[Action]]]) -> tuple[float, list[float]]:
+    """Seconds and validation scores. It runs in a fresh process, with torch's default threads and allocator."""
+    world = World(replace(config, channels_last=False, machine=Machine(cuda=config.machine.cuda)))
+    splits = [next(world.batches(s, torch.arange(n := world.data.count(s)), n)) for s in ("train", "val")]
+    train, val = (TensorDataset(x.cpu(), y.cpu()) for x, y in splits)
+    PlainEpisode(world, episodes[0][0]).play(episodes[0][1][:3], train, val)  # warm-up
+    began = time.perf_counter()
+    scores = [PlainEpisode(world, task).play(actions, train, val) for task, actions in episodes]
+    config.machine.synchronize()
+    return time.perf_counter() - began, scores
+
+
+def limit(config: EnvConfig, episodes: Sequence[tuple[int, list[Action], list[State]]]) -> float:
+    """Seconds of forward, backward and optimiser steps alone, with the seeds at the stages that they really had."""
+    config.machine.claim_process()
+    world, seconds = World(replace(config, machine=Machine(cuda=config.machine.cuda))), 0.0
+    for number, (task, actions, states) in enumerate([episodes[0], *episodes]):  # the first is a warm-up
+        episode = PlainEpisode(world, task, fused=True)
+        for epoch, action in enumerate(actions):
+            episode.act(epoch, action)
+            batches = list(world.batches("train", episode.order[epoch], config.batch_size))
+            config.machine.synchronize()
+            began = time.perf_counter()
+            for x, y in batches:
+                episode.train_batch(x, y, clip=False)
+            config.machine.synchronize()
+            seconds += (time.perf_counter() - began) * (number > 0)
+            for slot, state in zip(episode.model.slots, states[epoch + 1].slots, strict=True):
+                slot.state = state
+                if state.blueprint is None:  # culled by the governor
+                    slot.build(None, None)
+    return seconds
+
+
+def main(args: Args) -> None:
+    args.check()
+    args.machine.claim_process()
+    world, context = prepare(args), multiprocessing.get_context("spawn")
+    tasks, cores = [task_id("tuning", args.seed, n) for n in range(args.episodes)], min(local_cores(), args.episodes)
+    seconds: dict[str, list[float]] = {"reference": [], "esper": [], "limit": []}
+    with (
+        Pool(world, args.episodes, args.num_workers) as pool,
+        ProcessPoolExecutor(1, context) as plain,
+        ProcessPoolExecutor(cores, context) as bare,
+    ):
+        pool.play(PlantTwo(), tasks if args.machine.compile else tasks[: max(1, pool.num_workers)])  # warm-up
+        for _ in range(args.rounds):
+            began = time.perf_counter()
+            episodes = pool.play(PlantTwo(), tasks)
+            seconds["esper"].append(time.perf_counter() - began)
+            elapsed, scores = plain.submit(reference, world.config, [(e.task, e.actions) for e in episodes]).result()
+            seconds["reference"].append(elapsed)
+            shares = [[(e.task, e.actions, e.states) for e in episodes[i::cores]] for i in range(cores)]
+            seconds["limit"].append(sum(bare.map(limit, [world.config] * cores, shares)) / cores)
+    rates = {name: args.episodes / median(times) for name, times in seconds.items()}
+    means = {"reference": fmean(scores), "esper": fmean(episode.validation_score for episode in episodes)}
+    if args.json:
+        print(json.dumps(rates | {"validation_score": means}))
+        return
+    for name, rate in rates.items():
+        score = f", validation score {means[name]:.2f}" if name in means else ""
+        print(f"{name:<10}{rate:8.3f} episodes/s, {rate / rates['reference']:.2f}x reference{score}")
+
+
+if __name__ == "__main__":
+    cli(Args, main)
