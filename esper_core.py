@@ -433,7 +433,7 @@ class SeedSlot(nn.Module):
                 nn.init.constant_(self.gate.bias, 3.0)  # nearly open
         self.to(self.site.device).train(self.training)
         if self.site.channels_last:
-            self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.to(memory_format=torch.channels_last)
 
     def germinate(self, blueprint: str, blend: str, random_seed: int) -> None:
         if self.state.stage != Stage.DORMANT:

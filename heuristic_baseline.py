@@ -284,7 +284,7 @@ class Lineup:
 
     def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
         memory = memory or [{} for _ in states]
-        return [policy.decide(*seen) for policy, *seen in zip(self.policies, states, memory, strict=True)], memory
+        return [p.decide(state, notes) for p, state, notes in zip(self.policies, states, memory, strict=True)], memory
 
 
 # ------------------------------------------------------------------------------------------------------ search spaces
@@ -354,7 +354,7 @@ def schedule_space(state: State, given: Params | None) -> Space:
 
 def lookup_space(state: State) -> Space:
     def table(sight_until: int, unnormalised: int) -> Params:
-        cells = {}
+        cells: Params = {}
         for i, place in enumerate(state.places):
             remedy = {"faint": 1, "loud": 1, "offset": 1, "unnormalised": unnormalised}
             remedy |= {"blind": 2, "blind_unnormalised": 2} if i < sight_until else {"blind_unnormalised": unnormalised}

@@ -9,7 +9,7 @@ import copy
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -143,7 +143,8 @@ class Agent(nn.Module):
                 outputs.append(memory[-1, 0])
             x = x + torch.stack(outputs)  # the skip lets the heads learn before the memory has
         x = self.norm(x)
-        chosen, facts, legal = [], [], obs.legal
+        chosen: list[Tensor] = []
+        facts, legal = [], obs.legal
 
         def choose(logits: Tensor) -> Tensor:
             """The next head. `legal` narrows with each choice, so every whole action is legal."""
@@ -225,7 +226,7 @@ def train(args: Args, data: Transitions, run: Run) -> Agent:
     targets = copy.deepcopy(qs).requires_grad_(False)
     optimizer = torch.optim.Adam([*agent.to(device).parameters(), *critics.parameters()], eps=1e-5, fused=True)
     scaler, policy = machine.scaler(), machine.compiled(agent)
-    learner = {"critics": critics, "targets": targets, "optimizer": optimizer}
+    learner: dict[str, Any] = {"critics": critics, "targets": targets, "optimizer": optimizer}
     if run.checkpoint:
         load_agent(agent, run.checkpoint)
         for name, part in learner.items():

@@ -200,7 +200,8 @@ class Agent(nn.Module):
                 outputs.append(memory[-1, 0])
             x = x + torch.stack(outputs)  # the skip lets the heads learn before the memory has
         x = self.norm(x)
-        chosen, facts, legal = [], [], obs.legal
+        chosen: list[Tensor] = []
+        facts, legal = [], obs.legal
 
         def choose(logits: Tensor) -> Tensor:
             """The next head. `legal` narrows with each choice, so every whole action is legal."""

@@ -33,10 +33,8 @@ from esper_harness.settings import Count, Experiment
 class Args(Experiment):
     __doc__ = __doc__
 
-    episodes: Count = 8
-    """episodes in each timed round"""
     rounds: Count = 3
-    """the three loops take turns this many times, and the medians are reported"""
+    """the three loops take turns at --num-envs episodes this many times, and the medians are reported"""
     json: bool = False
     """print one JSON object"""
 
@@ -174,10 +172,10 @@ def main(args: Args) -> None:
     args.check()
     args.machine.claim_process()
     world, context = prepare(args), multiprocessing.get_context("spawn")
-    tasks, cores = [task_id("tuning", args.seed, n) for n in range(args.episodes)], min(local_cores(), args.episodes)
+    tasks, cores = [task_id("tuning", args.seed, n) for n in range(args.num_envs)], min(local_cores(), args.num_envs)
     seconds: dict[str, list[float]] = {"reference": [], "esper": [], "limit": []}
     with (
-        Pool(world, args.episodes, args.num_workers) as pool,
+        Pool(world, args.num_envs, args.num_workers) as pool,
         ProcessPoolExecutor(1, context) as plain,
         ProcessPoolExecutor(cores, context) as bare,
     ):
@@ -190,7 +188,7 @@ def main(args: Args) -> None:
             seconds["reference"].append(elapsed)
             shares = [[(e.task, e.actions, e.states) for e in episodes[i::cores]] for i in range(cores)]
             seconds["limit"].append(sum(bare.map(limit, [world.config] * cores, shares)) / cores)
-    rates = {name: args.episodes / median(times) for name, times in seconds.items()}
+    rates = {name: args.num_envs / median(times) for name, times in seconds.items()}
     means = {"reference": fmean(scores), "esper": fmean(episode.validation_score for episode in episodes)}
     if args.json:
         print(json.dumps(rates | {"validation_score": means}))

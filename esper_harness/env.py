@@ -58,7 +58,7 @@ class World:
                 build = core.gpt_host if self.data.context else core.cnn_host
                 host = build(self.data.shape[0], classes, widths or self.config.widths, self.faults(task)[1])
         if self.config.channels_last:
-            host.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            host.to(memory_format=torch.channels_last)
         return host.to(self.device).train()
 
     def batches(self, split: str, indices: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -143,6 +143,7 @@ class Environment:
         indices, self.order = self.order[:count], self.order[count:]
         return indices
 
+    @torch.enable_grad()  # without workers, this runs inside a rollout's `no_grad`
     def train_epoch(self, action: Action) -> None:
         """Act, then train. On a GPU this only queues work, so that several environments overlap."""
         config, grower = self.config, self.grower

@@ -79,7 +79,8 @@ class Machine:
         graphs = policy and self.device.type == "cuda" and self.compile_backend == "inductor"
         mode = "reduce-overhead" if graphs else None
         options: dict[str, Any] = {"backend": self.compile_backend, "mode": mode, "fullgraph": policy}
-        return cast(Compiled, torch.compile(function, dynamic=False, recompile_limit=256, **options))
+        options["recompile_limit"] = 256  # the blocks of every kind of host share one `forward`
+        return cast(Compiled, torch.compile(function, dynamic=False, **options))
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

@@ -66,13 +66,14 @@ def record(controller: Controller, options: Recording, run: Run, pool: Pool) -> 
 
 def parse_state(raw: dict[str, Any]) -> State:
     stages = ("stage", "previous_stage")
-    nested = {
+    nested: dict[str, Any] = {
         "slots": tuple(SlotState(**s | {key: Stage(s[key]) for key in stages}) for s in raw["slots"]),
         "places": tuple(Place(**place) for place in raw["places"]),
         "blueprints": tuple(BlueprintState(**b | {"rent_points": tuple(b["rent_points"])}) for b in raw["blueprints"]),
         "legal": tuple(map(Action._make, raw["legal"])),
     }
-    return State(**raw | nested | {key: tuple(raw[key]) for key in ("loss_history", "accuracy_history")})
+    nested |= {key: tuple(raw[key]) for key in ("loss_history", "accuracy_history")}
+    return State(**raw | nested)
 
 
 def read_recording(path: Path) -> list[Episode]:

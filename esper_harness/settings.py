@@ -194,4 +194,5 @@ def check_numbers(args: Any) -> None:
         allowed = next((m for m in getattr(hint, "__metadata__", ()) if isinstance(m, Range)), NOT_NEGATIVE)
         for number in value if isinstance(value, tuple) else (value,):
             if isinstance(number, int | float) and not (allowed.low <= number <= allowed.high and number < 2**63):
-                raise UserError(f"{flag(name)} must be a finite number, {allowed.wording}; got {number}")
+                wanted = "below 2**63" if 2**63 <= number < math.inf else f"a finite number, {allowed.wording}"
+                raise UserError(f"{flag(name)} must be {wanted}; got {number}")

@@ -134,8 +134,8 @@ class GrowthEnvs:
     def step(self, actions: Tensor) -> Step:
         chosen = [Action(*row) for row in actions.tolist()]
         before, self.states = self.states, self.pool.step(chosen)
-        for components, *transition in zip(self.components, before, chosen, self.states, strict=True):
-            components.append(self.reward(*transition))
+        for components, paid in zip(self.components, map(self.reward, before, chosen, self.states), strict=True):
+            components.append(paid)
         rewards = torch.tensor([float(sum(components[-1].values())) for components in self.components])
         done, never = torch.full((self.num_envs,), self.states[0].done), torch.zeros(self.num_envs, dtype=torch.bool)
         if not self.states[0].done:

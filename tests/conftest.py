@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("esper", deadline=None, derandomize=True, database=None)
+settings.load_profile("esper")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["ESPER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def scratch_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def refused(capsys):
+    """Run a script that must end with this status, and return its message."""
+    from helpers import run
+
+    def check(script, *flags, status=2, **options):
+        with pytest.raises(SystemExit) as ended:
+            run(script, *flags, **options)
+        message = capsys.readouterr().err
+        assert ended.value.code == status, message
+        assert "Traceback" not in message
+        return message
+
+    return check
