@@ -23,7 +23,7 @@ from esper_harness.machine import fetch
 from esper_harness.policy import AgentController, Normalizer, load_agent, saved_agent
 from esper_harness.recording import Transitions, load_transitions
 from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, Positive, Share
+from esper_harness.settings import Count, Experiment, Fraction, Positive
 from esper_harness.vector import HEADS, Obs, Spec
 
 __all__ = ["Agent", "Args", "main", "train"]
@@ -42,7 +42,7 @@ class Args(Experiment):
     """recorded steps to train on, repeats included"""
     batch_episodes: Count = 32
     """whole episodes in a gradient step"""
-    held_out: Share = 0.1
+    held_out: Fraction = 0.1
     """the share of recorded tasks that is kept back to measure agreement"""
     learning_rate: Positive = 3e-3
     """Adam's learning rate; it falls linearly to 0"""

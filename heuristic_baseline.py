@@ -99,7 +99,7 @@ class Args(Experiment):
     """take the schedule from this run folder: the commonest plan in its eval.csv"""
     explore: Share = 0.0
     """the share of steps that take a random legal action instead, to vary a recording"""
-    total_timesteps: Count = 15_360
+    total_timesteps: Count = 30_720
     """how far the flat line reaches in TensorBoard"""
     thresholds: Thresholds = field(default_factory=Thresholds)
     recorder: Recording = field(default_factory=Recording)
@@ -492,31 +492,36 @@ def read_params(folder: Path, policy: str, known: Params) -> Params:
     return known | {key: tuple(value) if isinstance(value, list) else value for key, value in saved["params"].items()}
 
 
+def search_space(args: Args, state: State) -> Space:
+    plan = parse_plan(args.plan, state) if args.plan else None
+    if args.plan_from:
+        commonest, _ = Counter(row["plan"] for row in read_rows(args.plan_from)).most_common(1)[0]
+        plan = parse_plan(commonest.split(), state)
+    if args.policy == "schedule":
+        space = schedule_space(state, plan)
+    else:
+        space = lookup_space(state) if args.policy == "lookup" else heuristic_space(state, args.thresholds)
+    if args.params_from:
+        space.starts[0] = read_params(args.params_from, args.policy, space.starts[0])
+    return space
+
+
 def make_policy(args: Args, run: Run, pool: Pool) -> Policy:
     if args.policy in ("random", "none"):
         return Policy({})
-    state = pool.reset([task_id("train", args.seed, 0)])[0]
-    plan = parse_plan(args.plan, state) if args.plan else None
-    if args.plan_from:
-        commonest, count = Counter(row["plan"] for row in read_rows(args.plan_from)).most_common(1)[0]
-        run.say(f"The commonest plan, in {count} episodes: {commonest or 'plant nothing'}")
-        plan = parse_plan(commonest.split(), state)
-    if args.policy == "heuristic":
-        space = heuristic_space(state, args.thresholds)
-    else:
-        space = schedule_space(state, plan) if args.policy == "schedule" else lookup_space(state)
-    if args.params_from:
-        space.starts[0] = read_params(args.params_from, args.policy, space.starts[0])
+    space = search_space(args, pool.reset([task_id("train", args.seed, 0)])[0])
     params = space.starts[0]
     if args.tune_episodes:
         params = Tuner(space, args.tune_episodes, args.seed, run, pool).tune()
-        run.say("Tuned: " + ", ".join(f"{key}={value}" for key, value in params.items() if value is not None))
+    if args.tune_episodes or args.plan_from:
+        chosen = ", ".join(f"{key}={value}" for key, value in params.items() if value is not None)
+        run.say(f"Parameters: {chosen or 'plant nothing'}")
     write_atomic(run.folder / "params.json", json.dumps({"policy": args.policy, "params": params}, indent=1))
     return space.build(params)
 
 
 def main(args: Args) -> None:
-    with experiment(args, __file__, BLUEPRINTS) as (run, pool):
+    with experiment(args, __file__, BLUEPRINTS, vet=lambda state: search_space(args, state)) as (run, pool):
         policy = Exploring(make_policy(args, run, pool), 1.0 if args.policy == "random" else args.explore, args.seed)
         record(policy, args.recorder, run, pool)
         evaluate(policy, run, pool, flat_line_until=args.total_timesteps)

@@ -25,7 +25,7 @@ from esper_harness.machine import fetch
 from esper_harness.policy import AgentController, Normalizer, load_agent, saved_agent
 from esper_harness.recording import Transitions, load_transitions
 from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, Positive, Share
+from esper_harness.settings import Count, Experiment, Fraction, Positive, Share
 from esper_harness.vector import Obs, Spec
 
 __all__ = ["Agent", "Args", "main", "train"]
@@ -48,13 +48,13 @@ class Args(Experiment):
     """Adam's learning rate; it falls linearly to 0"""
     gamma: Share = 1.0
     """the discount, also used by the reward's shaping"""
-    expectile: Share = 0.7
+    expectile: Fraction = 0.7
     """V fits this expectile of Q over the recorded actions: 0.5 is their mean, and near 1 their best"""
     beta: float = 10.0
     """the policy imitates an action with weight exp(beta x advantage); 0 is plain cloning"""
     max_weight: Positive = 20.0
     """the cap on that weight"""
-    tau: Share = 0.05
+    tau: Fraction = 0.05
     """how fast the target Q networks follow"""
     max_grad_norm: Positive = 1.0
     """the gradient clip, applied to the policy and to the critics apart"""

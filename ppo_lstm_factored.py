@@ -16,18 +16,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from esper_core import BLUEPRINTS, Blueprint, Reward, RewardConfig, UserError, derive_seed, make_reward
+from esper_core import BLUEPRINTS, Blueprint, Reward, RewardConfig, State, UserError, derive_seed, make_reward
 from esper_harness.checkpoint import load_checkpoint
 from esper_harness.cli import cli, experiment
 from esper_harness.errors import RunFailure
 from esper_harness.evaluation import evaluate
 from esper_harness.features import observe
+from esper_harness.folder import resumed_folder
 from esper_harness.machine import fetch
 from esper_harness.policy import AgentController, Normalizer, gumbel_noise, load_agent, saved_agent
 from esper_harness.recording import Recording, record
 from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, Natural, Positive, Share
-from esper_harness.vector import HEADS, GrowthEnvs, Obs, Spec, VectorEnv
+from esper_harness.settings import Count, Experiment, Fraction, Natural, Positive, Share
+from esper_harness.vector import HEADS, GrowthEnvs, Obs, Spec, VectorEnv, growth_spec
 
 __all__ = ["Agent", "Args", "load_controller", "main", "train"]
 
@@ -38,7 +39,7 @@ MASKED_LOGIT = -1e4  # finite, so that 0 * log(0) stays 0, in half precision too
 class Args(Experiment):
     __doc__ = __doc__
 
-    total_timesteps: Count = 15_360
+    total_timesteps: Count = 30_720
     """environment steps to train for; an episode takes --epochs of them"""
     eval_only: str | None = None
     """do not train: evaluate this checkpoint, run folder or pretrained controller (shapes, fashion-mnist)"""
@@ -58,21 +59,21 @@ class Args(Experiment):
     """environments that share a task, and whose advantages are centred together; 1 turns groups off"""
     gamma: Share = 1.0
     """the discount, also used by the reward's shaping"""
-    gae_lambda: Share = 0.95
+    gae_lambda: Share = 0.8
     """the lambda of generalised advantage estimation"""
     num_minibatches: Count = 2
     """minibatches of whole sequences in each pass over a rollout"""
     update_epochs: Count = 6
     """passes over each rollout"""
     norm_adv: bool = True
-    """scale advantages to a spread of 1, within each group if there are groups"""
-    clip_coef: Positive = 0.2
-    """the clip on the probability ratio"""
+    """scale advantages to a spread near 1"""
+    clip_coef: Positive = 0.4
+    """the clip on the probability ratio; wide, so that a rare good plan can gain ground quickly"""
     clip_vloss: bool = True
     """clip the value's change, to --clip-coef times the spread of the returns"""
     ent_coef: float = 0.04
     """the weight of the entropy bonus"""
-    ent_head_weights: tuple[float, float, float, float] = (1.0, 1.0, 1.0, 1.0)
+    ent_head_weights: tuple[float, float, float, float] = (0.5, 0.5, 1.0, 0.5)
     """multiplies --ent-coef for the op, slot, blueprint and blend heads"""
     anneal_ent: bool = True
     """let --ent-coef, or --ent-target if it is set, fall linearly to 0"""
@@ -82,7 +83,7 @@ class Args(Experiment):
     """the weight of the value loss"""
     max_grad_norm: Positive = 0.5
     """the gradient clip, applied to the trunk and to each head apart"""
-    target_kl: Positive | None = 0.03
+    target_kl: Positive | None = 0.06
     """end an update early when approx_kl passes this"""
     max_skipped_updates: Count = 3
     """stop after this many updates in a row with non-finite gradients"""
@@ -94,7 +95,7 @@ class Args(Experiment):
     """an actor-critic with no memory"""
     checkpoint_lstm: bool = False
     """recompute the LSTM's activations in the backward pass, to save memory"""
-    obs_momentum: Share = 1.0
+    obs_momentum: Fraction = 1.0
     """below 1, the observation normaliser is a moving average with this momentum per step"""
     rewards: RewardConfig = field(default_factory=RewardConfig)
     recorder: Recording = field(default_factory=Recording)
@@ -108,9 +109,9 @@ class Args(Experiment):
         self.recorder.check(resuming=self.resume is not None)
         if self.eval_only and self.init_from:
             raise UserError("--eval-only does not train, so --init-from would have no effect")
-        if source := self.eval_only or self.init_from:
-            load_checkpoint(source, needs="agent")
         if self.eval_only:
+            if self.evaluation.eval_episodes == 0 and not self.recorder.record:
+                raise UserError("--eval-only with --eval-episodes 0 and no --record leaves nothing to do")
             return
         if self.rollout_steps % self.epochs:
             raise UserError(f"--num-steps must be a multiple of --epochs ({self.epochs}): a rollout is whole episodes")
@@ -251,7 +252,8 @@ def normalise_advantages(advantages: Tensor, group_size: int, scale: bool) -> Te
         return (advantages - mean) / std.clamp(min=1e-4) if scale else advantages
     groups = advantages.unflatten(1, (-1, group_size))  # [steps, groups, members]
     groups = groups - groups.mean(2, keepdim=True)
-    spread = groups.square().mean((0, 2), keepdim=True).sqrt().clamp(min=1e-4)
+    # Between the group's own spread, which inflates the noise on healthy hosts, and the batch's, which drowns them.
+    spread = (groups.square().mean((0, 2), keepdim=True).sqrt() * mean_and_std(groups)[1]).sqrt().clamp(min=1e-4)
     return (groups / spread if scale else groups).flatten(1)
 
 
@@ -293,11 +295,15 @@ def parameter_groups(agent: Agent) -> dict[str, list[nn.Parameter]]:
     return groups
 
 
+def make_agent(args: Args, spec: Spec) -> Agent:
+    return Agent(spec, args.hidden_size, 0 if args.feed_forward else args.lstm_layers, args.checkpoint_lstm)
+
+
 def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
     """PPO on any `VectorEnv`. It knows nothing of growth."""
     machine, device, steps, width = args.machine, args.machine.device, args.rollout_steps, envs.num_envs
     torch.manual_seed(derive_seed(args.seed))
-    agent = Agent(envs.spec, args.hidden_size, 0 if args.feed_forward else args.lstm_layers, args.checkpoint_lstm)
+    agent = make_agent(args, envs.spec)
     if run.checkpoint or args.init_from:
         load_agent(agent, run.checkpoint or load_checkpoint(args.init_from or ""))
     groups = parameter_groups(agent.to(device))
@@ -339,12 +345,8 @@ def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
                 starts[t] = start
                 with machine.autocast():
                     out = agent(Obs(*(x[t, None] for x in obs)), memory, start[None], noise=noise[t, None])
-                actions[t], logprobs[t], values[t], memory = (
-                    out.actions[0],
-                    out.logprob[0].sum(-1),
-                    out.value[0],
-                    out.memory,
-                )
+                actions[t], logprobs[t], values[t] = out.actions[0], out.logprob[0].sum(-1), out.value[0]
+                memory = out.memory
                 chosen, waiting = actions[t].cpu(), time.perf_counter()
                 step = envs.step(chosen)
                 env_seconds += time.perf_counter() - waiting
@@ -445,7 +447,13 @@ def load_controller(source: str | Path, sample: bool = False) -> AgentController
 
 
 def main(args: Args, blueprints: Mapping[str, Blueprint] = BLUEPRINTS, reward: Reward | None = None) -> None:
-    with experiment(args, __file__, blueprints) as (run, pool):
+    def vet(state: State) -> None:
+        if args.eval_only:
+            load_controller(args.eval_only).act([state], None)
+        elif args.init_from and not resumed_folder(args):
+            load_agent(make_agent(args, growth_spec(state, observe)), load_checkpoint(args.init_from, needs="agent"))
+
+    with experiment(args, __file__, blueprints, vet) as (run, pool):
         if args.eval_only:
             controller = load_controller(args.eval_only, args.eval_sampled)
         else:

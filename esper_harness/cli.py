@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import tyro
 
-from esper_core import BLUEPRINTS, WAIT, Blueprint, Op, UserError
+from esper_core import BLUEPRINTS, WAIT, Blueprint, Op, State, UserError
 from esper_harness.env import Environment, World, prepare, task_id
-from esper_harness.errors import RunFailure
+from esper_harness.errors import RunFailure, compile_failure
 from esper_harness.export import check_exportable
 from esper_harness.files import digest
 from esper_harness.folder import check_resumable, read_record, resumed_folder
@@ -59,6 +59,10 @@ def cli(kind: type[T], main: Callable[[T], Any], argv: Sequence[str] | None = No
     except OSError as error:
         full = "the disk is full: " if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
         status, message = 2 if isinstance(error, PermissionError) else 1, f"failed: {full}{error}"
+    except Exception as error:
+        if not (failure := compile_failure(error)):
+            raise
+        status, message = 1, f"failed: {failure}"
     except KeyboardInterrupt:
         status, message = 130, "interrupted"
     except Terminated:
@@ -86,14 +90,22 @@ def describe_environment(world: World) -> dict[str, Any]:
 
 @contextmanager
 def experiment(
-    args: Experiment, script: str, blueprints: Mapping[str, Blueprint] = BLUEPRINTS
+    args: Experiment,
+    script: str,
+    blueprints: Mapping[str, Blueprint] = BLUEPRINTS,
+    vet: Callable[[State], object] | None = None,
 ) -> Iterator[tuple[Run, Pool]]:
-    """Check the flags, the data and the host; then open the run folder and start the workers."""
+    """Check the flags, the data and the host; then start the workers and open the run folder.
+
+    `vet` gets a first state before anything is written, so that a script can refuse flags that do not fit the host.
+    """
     args.check()
     check_resumable(args)
     args.machine.claim_process()
     world = prepare(args, blueprints)
     config = world.config
+    if vet:
+        vet(Environment(world).reset(task_id("train", args.seed, 0)))
     if args.export:
         check_exportable(world, task_id("train", 0, 0))
     with Pool(world, args.num_envs, args.num_workers) as pool, Run(args, script, describe_environment(world)) as run:

@@ -9,6 +9,13 @@ class RunFailure(Exception):
     """The run cannot go on. The message names the cause; scripts exit with status 1 and keep the last checkpoint."""
 
 
+def compile_failure(error: BaseException) -> RunFailure | None:
+    if not type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        return None
+    cause = " ".join(str(error).strip().split("\n\n")[0].split())
+    return RunFailure(f"--compile did not work ({cause}). Drop it, or try another --compile-backend")
+
+
 def describe(error: BaseException) -> str:
     """An exception with the innermost frame that is not a library's."""
     frames = traceback.extract_tb(error.__traceback__)

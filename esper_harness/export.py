@@ -34,7 +34,10 @@ def rebuild(world: World, task: int) -> core.GrownModel:
 
 def to_program(world: World, model: core.GrownModel) -> torch.export.ExportedProgram:
     example = world.example()[0].cpu().clone(memory_format=torch.contiguous_format)
-    return torch.export.export(model.eval(), (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    program = torch.export.export(model.eval(), (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    for node in program.graph.nodes:  # stack traces would carry the author's paths and source lines
+        node.meta.pop("stack_trace", None)
+    return program
 
 
 def check_exportable(world: World, task: int) -> None:

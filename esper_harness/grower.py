@@ -88,8 +88,10 @@ class Grower:
 
     def act(self, action: Action) -> None:
         """Carry out one of `state.legal`, and begin the next epoch."""
-        if self.acted or self.state.done:
-            raise ValueError("there is one action before each epoch, and none after the last")
+        if self.state.done:
+            raise ValueError(f"the {self.epochs} epochs are over; give the grower as many epochs as your loop runs")
+        if self.acted:
+            raise ValueError("this epoch has had its action; call end_epoch first")
         if action not in self.state.legal:
             raise ValueError(f"illegal action {action} at epoch {self.epoch}")
         slot = self.model.slots[action.slot]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from esper_core import Action, State, UserError
 from esper_harness.checkpoint import Checkpoint
 from esper_harness.features import Observe
+from esper_harness.settings import flag
 from esper_harness.vector import Obs, Spec, encode, growth_spec
 
 __all__ = ["AgentController", "Normalizer", "gumbel_noise", "load_agent", "saved_agent"]
@@ -76,7 +77,9 @@ def load_agent(agent: Any, checkpoint: Checkpoint) -> None:
         agent.load_state_dict(weights)
     except RuntimeError as error:
         reason = str(error).splitlines()[1].strip()
-        raise UserError(f"{path} holds another network, with {checkpoint['network']}: {reason}") from error
+        flags = " ".join(f"{flag(name)} {value}" for name, value in checkpoint["network"].items())
+        flags = flags.replace("--lstm-layers 0", "--feed-forward")
+        raise UserError(f"{path} holds another network, made with {flags}: {reason}") from error
 
 
 class AgentController:

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from esper_core import Action, Controller, State, UserError
 from esper_harness.env import Environment, World
-from esper_harness.errors import RunFailure, describe
+from esper_harness.errors import RunFailure, compile_failure, describe
 from esper_harness.presets import EnvConfig
 from esper_harness.ranks import local_cores
 from esper_harness.scoring import Scorer
@@ -69,7 +69,7 @@ class Worker:
         except (UserError, OSError) as error:
             return error
         except Exception as error:
-            failure = RunFailure(f"a host or one of its seeds failed with {describe(error)}")
+            failure = compile_failure(error) or RunFailure(f"a host or one of its seeds failed with {describe(error)}")
             failure.add_note(traceback.format_exc())
             return failure
 

@@ -46,8 +46,8 @@ PRESETS = MappingProxyType(
     {
         "shapes": Preset("shapes", CNN_FAMILY, image_size=14, optimizer="sgd", max_grad_norm=0.5),
         "fashion-mnist": Preset("fashion-mnist", CNN_FAMILY, image_size=14),
-        "cifar10": Preset("cifar10", ("healthy",), image_size=32, batches=8, eval_episodes=24),
-        "cifar10-deep": Preset("cifar10", ("healthy",), (8, 16, 32, 32, 32), 32, batches=8, eval_episodes=24),
+        "cifar10": Preset("cifar10", ("healthy",), image_size=32, optimizer="sgd", batches=8, eval_episodes=24),
+        "cifar10-deep": Preset("cifar10", ("healthy",), (8, 16, 32, 32, 32), 32, 0, "sgd", batches=8, eval_episodes=24),
         "cifar10-blind": Preset("cifar10", ("blind",), image_size=32, batches=8, eval_episodes=24),
         "text": Preset(
             "text", GPT_FAMILY, (32, 32), None, 16, "adamw", batch_size=32, batches=12, val_size=64, eval_episodes=48

@@ -38,7 +38,9 @@ def words(*flags):
 
 
 def run(script, *flags, tiny=True):
+    """A script's command line, in this process."""
     defaults = [TINY, TINY_PPO if hasattr(script, "ppo_loss") else ""] if tiny else []
+    defaults += ["--num-workers 0"] * hasattr(script.Args(), "num_workers")
     cli(script.Args, script.main, words(*defaults, *flags))
 
 

@@ -234,7 +234,8 @@ def test_normalising_advantages_is_safe_for_one_sample_and_a_constant_batch(shap
 
 def test_groups_remove_what_the_task_explains():
     advantages = torch.tensor([[101.0, 99.0, -52.0, -48.0]])
-    assert ppo.normalise_advantages(advantages, 2, True).tolist() == [[1, -1, -1, 1]]
+    first, second = 1 / 2.5**0.25, 2 / (2 * 2.5**0.5) ** 0.5  # the groups' spreads are 1 and 2, the batch's sqrt(2.5)
+    assert ppo.normalise_advantages(advantages, 2, True)[0].tolist() == pytest.approx([first, -first, -second, second])
     assert ppo.normalise_advantages(advantages, 2, False).tolist() == [[1, -1, -2, 2]]
 
 
@@ -250,7 +251,7 @@ def test_the_learning_rate_warms_up_then_decays_and_the_value_clip_follows_the_r
     train_on(functools.partial(Recall, pay=lambda reward, _: 1000 * reward), "--learning-rate 3e-3", updates=6)
     assert curve("run", "charts/learning_rate") == pytest.approx([1e-3, 2e-3 * 5 / 6, 2e-3, 1.5e-3, 1e-3, 5e-4])
     assert ppo.load_checkpoint("run")["optimizer"]["param_groups"][0]["eps"] == 1e-5
-    assert losses[0][4].item() == pytest.approx(0.2 * curve("run", "health/return_std")[0])
+    assert losses[0][4].item() == pytest.approx(0.4 * curve("run", "health/return_std")[0])
 
 
 def test_every_finished_episode_is_logged_on_a_step_of_its_own():

@@ -151,13 +151,18 @@ class Parasite(nn.Module):
         return x.roll(1, 1) * (torch.arange(x.shape[1]) < 3)[:, None, None] * self.weight
 
 
-def test_the_detectors_fire_on_a_parasitic_seed():
+def parasitised():
+    torch.manual_seed(0)
     y = torch.arange(256) % 4
     x = torch.randn(256, 1, 6, 6) + 0.6 * torch.randn(4, 1, 6, 6)[y]
     table = {"cnn.parasite": Blueprint(Parasite, "linear")}
     garden = Garden(data=(x, y), blueprints=table, rules=Rules(min_gradient_ratio=0.0))
     garden.epoch(batches=100)
-    state = garden.plant(1, "cnn.parasite", wait=3, batches=40)
+    return garden.plant(1, "cnn.parasite", wait=3, batches=40)
+
+
+def test_the_detectors_fire_on_a_parasitic_seed():
+    state = parasitised()
     assert state.rollbacks == 0 and state.slots[1].stage == Stage.PROBATIONARY
     assert core.is_ransomware(state.slots[1]) and core.is_hacking(state.slots[1])
     assert Action(Op.FOSSILIZE, 1) not in state.legal

@@ -1,0 +1,181 @@
+"""Run the studies behind docs/results.md, and rewrite its tables. Run it again to continue after an interruption.
+
+python benchmarks/results.py --studies headline
+python benchmarks/results.py --cifar10 cifar10_folder --text tinyshakespeare.txt
+"""
+
+import contextlib
+import csv
+import io
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import compare_runs
+from esper_core import UserError
+from esper_harness.checkpoint import load_checkpoint, save_checkpoint
+from esper_harness.cli import cli
+from esper_harness.errors import RunFailure
+from esper_harness.evaluation import CONTROLS, read_rows
+from esper_harness.files import write_atomic
+
+ROOT = Path(__file__).resolve().parents[1]
+PPO, BASELINE = "ppo_lstm_factored", "heuristic_baseline"
+SEEDS, TUNED = (1, 2, 3), ("lookup", "heuristic", "schedule")
+UNSEEN = "blind+offset thin+loud thin+faint faint+offset loud+offset blind+unnormalised"
+Row = Mapping[str, str]
+
+
+@dataclass(slots=True)
+class Args:
+    __doc__ = __doc__
+
+    studies: tuple[str, ...] = ()
+    """which to run (default: all, in order); later ones use the controllers that earlier ones train"""
+    fashion_mnist: Path | None = None
+    """the folder of IDX files (default: download them)"""
+    cifar10: Path | None = None
+    """CIFAR-10's batches or class folders (default: download it)"""
+    text: Path | None = None
+    """Tiny Shakespeare"""
+    runs: Path = Path("runs/results")
+    """where the run folders go"""
+    dry_run: bool = False
+    """print the commands that are still to run"""
+
+
+@dataclass(frozen=True, slots=True)
+class Study:
+    flags: str  # of every run
+    reference: str
+    runs: Mapping[str, str]  # "name" or "name/seed" -> script and flags
+
+
+def studies(args: Args) -> dict[str, Study]:
+    def data(path: Path | None) -> str:
+        return f"--data {shlex.quote(str(path))}" if path else ""
+
+    runs, fashion = shlex.quote(str(args.runs)), f"--env-id fashion-mnist {data(args.fashion_mnist)}"
+    own_host = shlex.quote(f"{ROOT}/examples/custom_host.py:build")
+    learned = {f"ppo/{seed}": f"{PPO} --eval-only {runs}/headline/ppo/{seed}" for seed in SEEDS}
+    tuned = {name: f"{BASELINE} --policy {name} --params-from {runs}/headline/{name}" for name in TUNED}
+    untuned = {"heuristic_untuned": BASELINE, "random": f"{BASELINE} --policy random"}
+    simple = {"none": f"{BASELINE} --policy none", "heuristic_untuned": BASELINE}
+    pretrained = {"fashion_controller": learned["ppo/1"]}
+    variants = {"default": "", "feed_forward": "--feed-forward", "no_groups": "--group-size 1"}
+    variants |= {f"reward_{mode}": f"--reward-mode {mode}" for mode in ("shaped", "sparse", "loss")}
+    return {
+        "headline": Study(
+            f"{fashion} --eval-seed 4242 --eval-episodes 300",
+            "lookup",
+            {f"ppo/{seed}": PPO + " --controls" * (seed == 1) for seed in SEEDS}
+            | {name: f"{BASELINE} --policy {name} --tune-episodes 1920" for name in TUNED}
+            | {"ppo_commonest_plan": f"{BASELINE} --policy schedule --plan-from {runs}/headline/ppo/1"}
+            | untuned,
+        ),
+        "shapes": Study("", "heuristic_untuned", {"ppo": PPO} | untuned),
+        "unseen": Study(f"{fashion} --eval-seed 1 --eval-episodes 72 --host-kinds {UNSEEN}", "lookup", learned | tuned),
+        "longer": Study(f"{fashion} --eval-seed 2 --eval-episodes 36 --host-batches 20", "lookup", learned | tuned),
+        "ablations": Study(
+            f"{fashion} --eval-split tuning --eval-episodes 72 --total-timesteps 7680",
+            "default",
+            {f"{name}/101": f"{PPO} {flags}" for name, flags in variants.items()},
+        ),
+        "own_host": Study(
+            f"{fashion} --host {own_host} --host-lr 0.014 --eval-episodes 24",
+            "none",
+            simple | pretrained,
+        ),
+        "cifar10": Study(f"--env-id cifar10 {data(args.cifar10)} --eval-episodes 12", "none", simple | pretrained),
+        "cifar10_blind": Study(
+            f"--env-id cifar10-blind {data(args.cifar10)} --eval-episodes 12",
+            "none",
+            simple | pretrained | {"ppo": f"{PPO} --num-envs 8 --total-timesteps 1536"},
+        ),
+        "text": Study(
+            f"--env-id text {data(args.text)}", "none", simple | {"ppo": f"{PPO} --num-envs 12 --total-timesteps 3840"}
+        ),
+    }
+
+
+def command(study: Study, run: str, folder: Path) -> list[str]:
+    name, _, seed = run.partition("/")
+    flags = f"{study.runs[run]} {study.flags} --exp-name {name} --seed {seed or 1} --resume auto"
+    return [*shlex.split(flags), "--run-dir", str(folder / run)]
+
+
+def interval(row: Row, column: str) -> str:
+    if not row.get(column):
+        return ""
+    return "{:+.2f} [{:+.2f}, {:+.2f}]".format(*(float(row[column + end]) for end in ("", "_low", "_high")))
+
+
+def markdown(lines: Sequence[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(line)} |\n" for line in (lines[0], ["---"] * len(lines[0]), *lines[1:]))
+
+
+def tables(name: str, reference: str, rows: Sequence[Row]) -> dict[str, str]:
+    overall = [row for row in rows if row["kind"] == "all"]
+    main = [["Controller", "Score", f"Less `{reference}`", "Accuracy", "Parameters", "By seed"]]
+    for row in overall:
+        size = f"{float(row['accuracy']):.1f}", f"{float(row['final_params']):,.0f}"
+        seeds = row["by_seed"].replace(" ", ", ").replace(":", ": ") if row["seeds"] != "1" else ""
+        main.append([f"`{row['group']}`", interval(row, "score"), interval(row, "difference"), *size, seeds])
+    if not any(line[-1] for line in main[1:]):
+        main = [line[:-1] for line in main]
+    if name != "headline":
+        return {name: markdown(main)}
+    cell = {(row["kind"], row["group"]): row for row in rows}
+    kinds = [["Host", "Tasks", *(f"`{group}`" for group in ("ppo", *TUNED)), f"`ppo` less `{reference}`"]]
+    for kind in dict.fromkeys(row["kind"] for row in rows):
+        scores = [f"{float(cell[kind, group]['score']):+.1f}" for group in ("ppo", *TUNED)]
+        kinds.append([kind, cell[kind, "ppo"]["tasks"], *scores, interval(cell[kind, "ppo"], "difference")])
+    controls = [["Control", "Score"], *([text, interval(cell["all", "ppo"], column)] for column, text in CONTROLS)]
+    return {name: markdown(main), "headline_kinds": markdown(kinds), "headline_controls": markdown(controls)}
+
+
+def publish(name: str, study: Study, folder: Path) -> None:
+    """The summary and each task's scores go into benchmarks/results/, and the tables between the docs' markers."""
+    summary, folders = ROOT / f"benchmarks/results/{name}.csv", [folder / run for run in study.runs]
+    with contextlib.redirect_stdout(io.StringIO()):
+        compare_runs.main(compare_runs.Args(tuple(folders), study.reference, summary, folder / "comparison.png"))
+    lines = [["task", "kind", *study.runs]]
+    for rows in zip(*map(read_rows, folders), strict=True):
+        lines.append([rows[0]["task"], rows[0]["kind"], *(f"{float(row['score']):.2f}" for row in rows)])
+    write_atomic(summary.with_stem(f"{name}_tasks"), "".join(",".join(line) + "\n" for line in lines))
+    for marker, table in tables(name, study.reference, list(csv.DictReader(summary.read_text().splitlines()))).items():
+        print(f"\n{marker}\n{table}")
+        for page in (ROOT / "README.md", ROOT / "docs/results.md"):
+            write_atomic(page, re.sub(rf"(?s)(?<=<!-- {marker} -->\n).*?(?=<!-- end -->)", table, page.read_text()))
+    if name in ("headline", "shapes"):
+        saved = load_checkpoint(folders[0])
+        controller = {key: saved[key] for key in ("agent", "network", "features", "blueprints")}
+        save_checkpoint(ROOT / "pretrained" / ("shapes.pt" if name == "shapes" else "fashion-mnist.pt"), controller)
+    if name == "headline":
+        shutil.copy(folders[0] / "timeline.png", ROOT / "docs/timeline.png")
+
+
+def main(args: Args) -> None:
+    known = studies(args)
+    if unknown := set(args.studies) - known.keys():
+        raise UserError(f"--studies: there is no study {min(unknown)!r}. Choose from: {', '.join(known)}")
+    chosen = {name: study for name, study in known.items() if name in (args.studies or known)}
+    if "text" in chosen and args.text is None:
+        raise UserError("--text: the text study needs Tiny Shakespeare; or name the other --studies")
+    for name, study in chosen.items():
+        for run in (run for run in study.runs if not (args.runs / name / run / "eval.csv").exists()):
+            words = command(study, run, args.runs / name)
+            print(f"python -m {shlex.join(words)}", flush=True)
+            if not args.dry_run and (status := subprocess.run([sys.executable, "-m", *words]).returncode):
+                raise RunFailure(f"{name}/{run} ended with status {status}")
+        if not args.dry_run:
+            publish(name, study, args.runs / name)
+
+
+if __name__ == "__main__":
+    cli(Args, main)

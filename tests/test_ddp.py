@@ -1,0 +1,156 @@
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    ROOT,
+    TINY,
+    TINY_PPO,
+    curve,
+    finish,
+    growth_lines,
+    processes,
+    rows,
+    run,
+    same,
+    start,
+    wait_until,
+    weights,
+)
+
+import ppo_lstm_factored as ppo
+import ppo_lstm_factored_ddp as ddp
+from esper_core import UserError
+from esper_harness.checkpoint import load_checkpoint
+from esper_harness.machine import Machine
+from esper_harness.ranks import local_cores
+from esper_harness.recording import read_recording
+
+# Several runs in one pair of ranks. Each rank saves its own final weights.
+RANKS = """
+import math, sys, torch, torch.distributed as dist
+import ppo_lstm_factored_ddp as ddp
+from esper_core import WAIT, Op
+from esper_harness.cli import parse
+from helpers import TINY, TINY_PPO, words
+
+dist.init_process_group("gloo")
+me, train, encode = dist.get_rank(), ddp.train, sys.modules["esper_harness.vector"].encode
+
+def go(name, flags, reward=None):
+    def keeping(*arguments):
+        agent = train(*arguments)
+        torch.save(agent.state_dict(), f"{name}{me}.pt")
+        return agent
+    ddp.train = keeping
+    ddp.main.__wrapped__(parse(ddp.Args, words(TINY, TINY_PPO, "--run-dir", name, flags)), reward=reward)
+
+go("first", "--total-timesteps 16 --num-envs 4 --eval-episodes 5 --record first.gz --record-episodes 5")
+go("ungrouped", "--total-timesteps 16 --group-size 1 --eval-episodes 0")
+go("stopped", "--target-kl 1e-12 --eval-episodes 0")
+calls = iter(range(999))
+go("skipped", "--total-timesteps 48 --eval-episodes 0",
+   lambda before, action, after: {"x": math.nan if next(calls) == 9 and me == 1 else after.val_accuracy / 100})
+go("amp", "--amp --amp-dtype fp16 --eval-episodes 0")
+go("compiled", "--amp --compile --compile-backend aot_eager --slots head.0 --host-kinds healthy --eval-episodes 0")
+
+def only_waiting(states, *rest):
+    obs = encode(states, *rest)
+    obs.legal[:, 1:] &= me == 0
+    return obs
+
+sys.modules["esper_harness.vector"].encode = only_waiting
+go("idle", "--eval-episodes 0")
+dist.destroy_process_group()
+"""
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def torchrun(nodes, node, ranks, port):
+    where = f"--master-addr 127.0.0.1 --master-port {port}"
+    return f"-m torch.distributed.run --nnodes {nodes} --node-rank {node} --nproc-per-node {ranks} {where}"
+
+
+def test_the_ddp_script_is_the_plain_script_plus_its_marked_lines():
+    lines = (ROOT / "ppo_lstm_factored_ddp.py").read_text().splitlines()
+    assert [x for x in lines if not x.endswith("# ddp")] == (ROOT / "ppo_lstm_factored.py").read_text().splitlines()
+
+
+def test_one_rank_without_torchrun_reproduces_the_plain_script_and_they_resume_each_other():
+    constant = "--no-anneal-lr --no-anneal-ent"
+    run(ppo, constant, "--run-dir plain --total-timesteps 64")
+    run(ddp, constant, "--run-dir mixed --total-timesteps 16")
+    run(ppo, "--resume mixed --total-timesteps 32", tiny=False)
+    run(ddp, "--resume mixed --total-timesteps 64", tiny=False)
+    assert same(weights("plain"), weights("mixed"))
+    assert rows("plain") == rows("mixed")
+
+
+def test_two_ranks_agree_with_each_other_and_with_one_rank():
+    Path("ranks.py").write_text(RANKS)
+    finish(start(torchrun(1, 0, 2, free_port()), "ranks.py"))
+    for name in ("first", "ungrouped", "stopped", "skipped", "amp", "compiled", "idle"):
+        assert same(torch.load(f"{name}0.pt"), torch.load(f"{name}1.pt")), name
+    assert curve("stopped", "charts/gradient_steps") == [2, 2]
+    assert curve("skipped", "health/skipped_steps") == [0, 4, 4]
+    assert {line["episode"] % 4 for line in growth_lines("idle")} == {0, 1}
+    assert len({line["task"] for line in growth_lines("first") if line["episode"] != "evaluation"}) == 2
+
+    run(ppo, "--run-dir one_first --total-timesteps 16 --eval-episodes 5 --record one.gz --record-episodes 5")
+    run(ppo, "--run-dir one_ungrouped --total-timesteps 16 --group-size 1 --eval-episodes 0")
+    for name in ("first", "ungrouped"):
+        torch.testing.assert_close(weights(name), weights(f"one_{name}"), atol=2e-5, rtol=1e-4)
+        for tag in ("losses/policy_loss", "losses/entropy", "health/advantage_std", "health/grad_norm/trunk"):
+            assert curve(name, tag) == pytest.approx(curve(f"one_{name}", tag), rel=1e-3, abs=1e-6)
+    assert rows("first") == rows("one_first")
+    assert len(read_recording(Path("first.gz"))) == 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
+def test_two_nodes_train_together_and_a_lost_rank_ends_the_other_with_a_message(number):
+    port = free_port()
+    flags = TINY, TINY_PPO, "--total-timesteps 1000000 --run-dir run --ddp-timeout 15"
+    nodes = [start(torchrun(2, node, 1, port), "-m ppo_lstm_factored_ddp", *flags) for node in range(2)]
+    try:
+        wait_until(Path("run/checkpoint.pt").exists)
+        (victim,) = processes(parent=nodes[1].pid)
+        os.kill(victim, number)
+        assert "rank 0 lost contact with another rank" in finish(nodes[0], 1)
+    finally:
+        for node in nodes:
+            for pid in processes(parent=node.pid):
+                os.kill(pid, signal.SIGKILL)
+            node.kill()
+            node.wait()
+    step, real = load_checkpoint("run")["step"], ppo.Run.save
+
+    def stop(self, content):
+        real(self, content)
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(ppo.Run, "save", stop)
+        run(ddp, "--resume run", tiny=False)
+    assert load_checkpoint("run")["step"] == step + 16
+
+
+def test_a_rank_takes_its_gpu_from_local_rank_and_its_share_of_the_cores(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(12), raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert (Machine().device, local_cores()) == (torch.device("cuda", 1), 4)
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    with pytest.raises(UserError, match="local rank 2 has no GPU"):
+        Machine().check()

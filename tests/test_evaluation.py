@@ -1,0 +1,119 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import curve, environment, events, rows, run
+
+import compare_runs
+import heuristic_baseline as baselines
+import ppo_lstm_factored as ppo
+from esper_core import WAIT
+from esper_harness import scoring
+from esper_harness.env import task_id
+from esper_harness.files import atomic
+from esper_harness.scoring import Scorer
+from esper_harness.stats import estimate
+
+SCORES = {"score", "proven_score", "scratch_score", "wider_score", "longer_score"}
+PLAN = "--policy schedule --plan 0:block1:cnn.conv_light:linear --host-kinds healthy"
+
+
+def numbers(folder):
+    return [{k: float(v) for k, v in row.items() if k not in ("kind", "plan")} for row in rows(folder)]
+
+
+def test_waiting_reproduces_the_twin_and_every_control():
+    run(baselines, "--policy none --controls --eval-episodes 4 --run-dir run")
+    assert {value for row in numbers("run") for name, value in row.items() if name in SCORES} == {0}
+    assert numbers("run")[0].keys() >= SCORES
+    assert [point.step for point in events("run").Scalars("charts/validation_score")] == [0, 30_720]
+
+
+def test_the_score_rent_and_flops_match_hand_computed_values():
+    run(baselines, PLAN, "--controls --rent 3 --run-dir run")
+    row = numbers("run")[0]
+    host_flops, seed_flops = 2 * 9 * (196 * 8 + 49 * 8 * 16 + 9 * 16 * 32) + 2 * 320, 2 * 9 * 49 * 64
+    assert (row["host_params"], row["final_params"]) == (6274, 6274 + 576 + 16)
+    assert row["score"] == pytest.approx(row["accuracy"] - row["twin_accuracy"] - 3 * np.log2(6866 / 6274), abs=1e-5)
+    assert (row["inference_flops"], row["twin_train_flops"]) == (host_flops + seed_flops, 3 * 64 * host_flops)
+    assert row["train_flops"] == 3 * 64 * (host_flops + seed_flops)
+    assert np.mean([v for k, v in row.items() if k.startswith("accuracy_")]) == pytest.approx(row["accuracy"])
+    assert len({row[name] for name in SCORES}) == 5
+    assert curve("run", "eval/score") == pytest.approx([np.mean([r["score"] for r in numbers("run")])], abs=1e-4)
+
+
+def test_the_wider_control_has_the_grown_models_size():
+    world = environment("--host-kinds healthy").world
+    widths = Scorer(world).widths_for(0, 12_000)
+    assert sum(p.numel() for p in world.build_host(0, widths).parameters()) == pytest.approx(12_000, rel=0.05)
+
+
+def test_task_sets_never_overlap_and_tuning_never_reads_the_test_split(monkeypatch):
+    tasks = [task_id(name, seed, n) for name in ("train", "tuning", "test") for seed in range(3) for n in range(50)]
+    assert len(set(tasks)) == len(tasks)
+    read, real = set(), scoring.World.batches
+    monkeypatch.setattr(
+        scoring.World, "batches", lambda self, split, *rest: read.add(split) or real(self, split, *rest)
+    )
+    run(ppo, "--eval-split tuning --controls --export model.pt2")
+    assert read == {"train", "val"}
+
+
+HOST = "from esper_core import cnn_host\ndef build(num_classes):\n    return cnn_host(1, num_classes, (4, 4), {})\n"
+
+
+def test_a_cached_twin_is_keyed_by_all_that_affects_it_and_nothing_else():
+    def key(*flags, task=0, split="test"):
+        return Scorer(environment(*flags).world).twin_key(task, split)
+
+    changes = ["--epochs 5", "--host-lr 0.1", "--host-batches 2", "--host-batch-size 8", "--host-val-size 8", "--amp"]
+    changes += ["--host-optimizer adamw", "--host-max-grad-norm 2", "--host-image-size 8", "--host-kinds faint+loud"]
+    keys = [key(), key(task=10), key(split="val"), *map(key, changes)]
+    for code in (HOST, HOST + "# changed\n"):
+        Path("model.py").write_text(code)
+        keys.append(key("--host model.py:build"))
+    assert len(set(keys)) == len(keys)
+    assert key("--rent 5 --seed 9 --num-envs 8") == keys[0]
+
+
+def test_a_twin_is_trained_once(monkeypatch):
+    scorer = Scorer(environment().world)
+    first = scorer.twin(990, "val")
+    env = environment()
+    assert first["curve"] == [env.reset(990).val_accuracy] + [env.step(WAIT).val_accuracy for _ in range(4)]
+    monkeypatch.delattr(Scorer, "train_alone")
+    assert scorer.twin(990, "val") == first
+
+
+def test_an_interrupted_write_leaves_the_old_file():
+    Path("twin.json").write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomic(Path("twin.json")) as file:
+        file.write(b"ne")
+        raise KeyboardInterrupt
+    assert Path("twin.json").read_text() == "old" and os.listdir() == ["twin.json"]
+
+
+def test_intervals_are_paired_and_count_the_spread_between_seeds():
+    tasks = np.random.default_rng(0).normal(0, 10, 400)
+    assert estimate(tasks).high - estimate(tasks).mean == pytest.approx(1.96 * tasks.std() / 20, rel=0.1)
+    assert estimate(tasks + 1, tasks) == pytest.approx((1, 1, 1))
+    assert estimate([tasks + 3, tasks - 1], tasks) == pytest.approx((1, -1, 3))
+
+
+def test_compare_runs_groups_by_settings_pairs_tasks_and_draws(capsys, refused):
+    for name, flags in {"a": "random --seed 1", "b": "random --seed 2", "c": "none"}.items():
+        run(baselines, "--eval-episodes 4 --run-dir", name, "--policy", flags)
+    run(ppo, "--eval-episodes 4 --run-dir d")
+    run(compare_runs, "a b c d --reference none", tiny=False)
+    table = {row["group"]: row for row in rows(".", "comparison.csv") if row["kind"] == "all"}
+    assert table.keys() == {"heuristic_baseline policy=random", "heuristic_baseline policy=none", "ppo_lstm_factored"}
+    random = table["heuristic_baseline policy=random"]
+    assert random["seeds"] == "2" and float(random["difference_low"]) < float(random["difference_high"])
+    mean = np.mean([row["score"] for row in numbers("a") + numbers("b")])
+    assert float(random["difference"]) == pytest.approx(mean, abs=1e-4)
+    assert {row["kind"] for row in rows(".", "comparison.csv")} == {"all", *(row["kind"] for row in rows("a"))}
+    assert Path("comparison.png").read_bytes().startswith(b"\x89PNG")
+    for name, flags, cause in (("e", "--eval-seed 1", "--eval-seed"), ("f", "--rent 1", "differ in rent")):
+        run(baselines, "--eval-episodes 4 --policy none --run-dir", name, flags)
+        assert cause in refused(compare_runs, "a", name, tiny=False)

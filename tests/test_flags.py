@@ -1,0 +1,91 @@
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import get_type_hints
+
+import pytest
+import torchvision
+from helpers import SAMPLES
+
+import bc_factored as bc
+import heuristic_baseline as baselines
+import iql_factored as iql
+import ppo_lstm_factored as ppo
+import ppo_lstm_factored_ddp as ddp
+from esper_core import UserError
+from esper_harness.settings import flag, unflatten
+
+MAY_BE_ZERO = {
+    *("rent", "seed", "num_workers", "host_max_grad_norm", "eval_episodes", "eval_seed", "warmup_updates", "gamma"),
+    *("gae_lambda", "ent_coef", "ent_head_weights", "ent_target", "vf_coef", "tune_episodes", "explore", "beta"),
+    *("alert_warmup", "alert_entropy", "alert_value_spread", "alert_lstm_saturation", "alert_episodes"),
+    *("alert_detail_updates", "rollback_penalty", "stage_weight", "action_cost", "holding_penalty"),
+    *("hacking_penalty", "fossil_bonus", "terminal_weight", "first_epoch", "plateau_epochs", "min_epochs_left"),
+    *("max_seeds", "max_rent", "max_failure_penalty", "scale_limit", "offset_limit", "cull_loss_points"),
+}
+
+
+def numeric_flags(args):
+    for name, hint in get_type_hints(type(args)).items():
+        if is_dataclass(getattr(args, name)):
+            yield from numeric_flags(getattr(args, name))
+        elif {int, float} & {hint, *getattr(hint, "__args__", ())}:
+            yield name, isinstance(getattr(args, name), tuple)
+
+
+@pytest.mark.parametrize("script", [ppo, ddp, baselines, bc, iql])
+def test_every_numeric_flag_refuses_negative_non_finite_and_senseless_zero_values(script):
+    found = dict(numeric_flags(script.Args()))
+    assert len(found) > 25
+    for name, is_tuple in found.items():
+        for value in (-1, float("nan"), float("inf"), *([] if name in MAY_BE_ZERO else [0])):
+            with pytest.raises(UserError, match=f"{flag(name)} must be"):
+                unflatten(script.Args(), {name: [1, 1, 1, value] if is_tuple else value}).check()
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "named"),
+    [
+        (ppo, "--env-id mnist", "'mnist'"),
+        (ppo, "--env-id text", "--data"),
+        (ppo, "--env-id fashion-mnist --data nowhere", "nowhere"),
+        (ppo, "--learning-rate nan", "--learning-rate"),
+        (ppo, "--num-steps 6", "--num-steps"),
+        (ppo, "--group-size 3", "--group-size"),
+        (ppo, "--num-minibatches 8", "--num-minibatches"),
+        (ppo, "--total-timesteps 3", "--total-timesteps"),
+        (ppo, "--gamma 1.5", "--gamma"),
+        (ppo, "--ent-target 0.5 --ent-coef 0", "--ent-target"),
+        (ppo, "--resume auto", "--run-dir"),
+        (ppo, "--resume nowhere", "nowhere"),
+        (ppo, "--eval-only nowhere.pt", "nowhere.pt"),
+        (ppo, "--eval-only shapes --eval-episodes 0", "--eval-episodes"),
+        (ppo, "--init-from shapes --hidden-size 8", "--hidden-size"),
+        (ppo, "--host-batch-size 999999", "--host-batch-size"),
+        (ppo, "--host-image-size 2", "--host-image-size"),
+        (ppo, "--host-kinds sleepy", "'sleepy'"),
+        (ppo, "--host nowhere.py:build", "nowhere.py"),
+        (ppo, "--export . ", "--export"),
+        (ppo, "--export x.pt2 --eval-episodes 0", "--export"),
+        (ppo, "--compile --compile-backend fast", "--compile-backend"),
+        (ppo, "--max-data-gb 0.0001", "--max-data-gb"),
+        (baselines, "--policy random --tune-episodes 100", "--tune-episodes"),
+        (baselines, "--policy schedule --plan 0:block9:cnn.norm:linear", "block9"),
+        (baselines, "--policy schedule --plan-from nowhere", "nowhere"),
+        (baselines, "--params-from nowhere", "nowhere"),
+        (baselines, "--for-blind glasses", "--for-blind"),
+        (bc, "", "--recording"),
+        (iql, "--recording nowhere.gz", "nowhere.gz"),
+        (bc, ["--held-out 1 --recording", SAMPLES / "v1/recording.jsonl.gz"], "--held-out"),
+    ],
+)
+def test_a_mistake_is_named_before_any_run_folder_exists(refused, script, flags, named):
+    assert named in refused(script, *([flags] if isinstance(flags, str) else flags))
+    assert not Path("runs").exists()
+
+
+def test_a_failed_download_says_how_to_get_the_data(refused, monkeypatch):
+    def offline(*arguments, **options):
+        raise RuntimeError("Error downloading train-images-idx3-ubyte.gz")
+
+    monkeypatch.setattr(torchvision.datasets, "FashionMNIST", offline)
+    assert "pass --data with the folder that holds the four IDX files" in refused(ppo, "--env-id fashion-mnist")

@@ -1,0 +1,115 @@
+"""What users store must open in every later release. `samples/` has one of each format, at each version."""
+
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import SAMPLES, Garden, rows, run
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import compare_runs
+import heuristic_baseline as baselines
+import ppo_lstm_factored as ppo
+from esper_core import Op, UserError
+from esper_harness import checkpoint
+from esper_harness.checkpoint import load_checkpoint, save_checkpoint
+from esper_harness.export import load_grown
+from esper_harness.features import observe
+from esper_harness.policy import AgentController
+from esper_harness.recording import load_transitions, read_recording
+
+V1 = SAMPLES / "v1"
+
+
+def test_a_version_1_run_folder_resumes_compares_and_evaluates():
+    shutil.copytree(V1 / "run", "run")
+    run(compare_runs, "run", tiny=False)
+    assert float(rows(".", "comparison.csv")[0]["accuracy"]) == pytest.approx(
+        sum(float(row["accuracy"]) for row in rows("run")) / 2, abs=1e-3
+    )
+    run(ppo, "--resume run --total-timesteps 48", tiny=False)
+    assert load_checkpoint("run")["step"] == 48
+
+
+def test_a_version_1_tuner_folder_gives_its_parameters():
+    run(baselines, "--policy schedule --run-dir run --params-from", V1 / "tuned")
+    assert Path("run/params.json").read_text() == (V1 / "tuned/params.json").read_text()
+    assert len(load_checkpoint(V1 / "tuned")["tuner"]) == 30
+
+
+def test_a_version_1_export_runs_and_reloads():
+    about = {"esper.json": ""}
+    program, x = torch.export.load(V1 / "model.pt2", extra_files=about).module(), torch.randn(3, 1, 14, 14)
+    assert json.loads(about["esper.json"])["seeds"] == {"block1": "cnn.norm"}
+    assert torch.allclose(program(x), load_grown(V1 / "model.pt2").eval()(x), atol=1e-4)
+
+
+def test_a_version_1_recording_loads():
+    data = load_transitions([V1 / "recording.jsonl.gz"], observe)
+    assert data.actions.shape == (4, 2, 4)
+    assert data.actions[0, :, 0].tolist() == [Op.GERMINATE] * 2
+
+
+def test_a_checkpoint_is_plain_data_that_torch_loads_safely():
+    assert torch.load(V1 / "run/checkpoint.pt", weights_only=True)["format_version"] == 1
+
+
+def test_an_older_checkpoint_migrates_and_a_newer_one_is_refused(monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(checkpoint, "MIGRATIONS", (lambda old: old | {"added": old["step"] + 1},))
+        assert load_checkpoint(V1 / "run")["added"] == 33
+        save_checkpoint(Path("newer.pt"), {"added": 0})
+        assert load_checkpoint("newer.pt")["added"] == 0
+    with pytest.raises(UserError, match=r"newer\.pt has format version 2"):
+        load_checkpoint("newer.pt")
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data())
+def test_any_flipped_byte_or_cut_is_refused_by_name(data):
+    raw = bytearray((V1 / "run/checkpoint.pt").read_bytes())
+    position = data.draw(st.integers(0, len(raw) - 1) | st.integers(len(raw) - 100, len(raw) - 1))
+    if data.draw(st.booleans()):
+        raw[position] ^= data.draw(st.integers(1, 255))
+    else:
+        del raw[position:]
+    Path("broken.pt").write_bytes(raw)
+    with pytest.raises(UserError, match=r"broken\.pt is damaged"):
+        load_checkpoint("broken.pt")
+
+
+def test_another_observation_layout_is_refused_by_feature_name():
+    def richer(state):
+        features = observe(state)
+        features.scalars["mood"] = 0.0
+        return features
+
+    with pytest.raises(UserError, match=r"checkpoint\.pt was trained on another observation layout.*mood"):
+        AgentController(ppo.Agent, load_checkpoint(V1 / "run"), richer).act([Garden().grower.state], None)
+
+
+def test_a_newer_run_folder_is_refused(refused):
+    shutil.copytree(V1 / "run", "run")
+    Path("run/args.json").write_text(Path("run/args.json").read_text().replace('_version": 1', '_version": 9'))
+    assert "args.json has format version 9" in refused(ppo, "--resume run", tiny=False)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda raw: b"", "is empty"),
+        (lambda raw: gzip.compress(b""), "is empty"),
+        (lambda raw: raw[:-30], "is cut short"),
+        (lambda raw: b"".join(gzip.decompress(raw).splitlines(True)[:-1]), "has 1 of 2 episodes"),
+        (lambda raw: gzip.decompress(raw).replace(b'_version": 1', b'_version": 2'), "has format version 2"),
+        (lambda raw: b"task,score\n1,2\n", "not a recording"),
+    ],
+)
+def test_a_bad_recording_is_refused_by_name(change, cause):
+    Path("bad.gz").write_bytes(change((V1 / "recording.jsonl.gz").read_bytes()))
+    with pytest.raises(UserError, match=f"bad.gz .*{cause}"):
+        read_recording(Path("bad.gz"))

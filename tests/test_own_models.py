@@ -1,0 +1,167 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import models
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, environment, rows, run, same
+from torch.utils.data import DataLoader, TensorDataset
+
+import esper_core as core
+import heuristic_baseline as baselines
+import ppo_lstm_factored as ppo
+from esper_core import WAIT, UserError
+from esper_harness.cli import parse
+from esper_harness.env import prepare
+from esper_harness.export import load_grown
+from esper_harness.grower import Grower
+from esper_harness.hosts import pick_slots
+from esper_harness.shapes import draw_shapes
+
+MODELS = ROOT / "tests/models.py"
+AT_ONCE = "--no-wait-for-stabilisation --plateau-epochs 0 --min-epochs-left 0"
+EIGHT = "--slots " + " ".join(f"layer{i}.{j}" for i in range(1, 5) for j in range(2))
+# Needs torch and numpy alone, and fails if anything imports Esper.
+SCORE_EXPORT = """
+import json, sys, numpy, torch
+sys.modules["esper_core"] = sys.modules["esper_harness"] = None
+data, about = numpy.load("data.npz"), {"esper.json": ""}
+for name in sys.argv[1:]:
+    model = torch.export.load(name, extra_files=about).module()
+    facts = json.loads(about["esper.json"])
+    x = (torch.from_numpy(data["x_test"]).float() - torch.tensor(facts["mean"])) / torch.tensor(facts["std"])
+    guesses = torch.cat([model(part.permute(0, 3, 1, 2)).argmax(1) for part in x.split([1, 7, len(x) - 8])])
+    print(100 * (numpy.array(facts["classes"])[guesses] == data["y_test"]).mean())
+"""
+
+
+def host(name):
+    return Path(f"{MODELS}:{name}")
+
+
+@pytest.fixture
+def own():
+    """Flags for a small colour data set of the user's."""
+    (x, y), (x_test, y_test) = draw_shapes(200, 16, 0), draw_shapes(50, 16, 1)
+    names = np.array(list("jihgfedcba"))
+    np.savez("data.npz", x_train=x.repeat(3, 3), y_train=names[y], x_test=x_test.repeat(3, 3), y_test=names[y_test])
+    return "--data data.npz --eval-episodes 1 --host-batch-size 8 --host"
+
+
+def test_ordinary_models_grow_under_both_controllers_and_their_exports_give_the_reported_accuracy(own):
+    cases = {"resnet": EIGHT, "mobilenet": "", "Encoder": "", "sequence_first": "--slots encoder.layers.0 patches"}
+    for name, slots in cases.items():
+        run(ppo, own, host(name), slots, f"--eval-only fashion-mnist --run-dir learned_{name} --epochs 3")
+        run(baselines, own, host(name), slots, AT_ONCE, f"--run-dir {name} --export {name}.pt2 --epochs 3")
+        assert rows(name)[0]["plan"] and rows(name)[0]["twin_accuracy"] == rows(f"learned_{name}")[0]["twin_accuracy"]
+    command = [sys.executable, "-c", SCORE_EXPORT, *(f"{name}.pt2" for name in cases)]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert list(map(float, printed)) == pytest.approx([float(rows(name)[0]["accuracy"]) for name in cases])
+
+
+@pytest.mark.parametrize("name", ["resnet", "mobilenet", "Encoder"])
+def test_with_no_growth_a_model_trains_exactly_as_without_slots(own, name):
+    hooked, plain = (environment(own, host(name), "--epochs 2") for _ in range(2))
+    hooked.reset(0)
+    plain.begin(0)
+    model = plain.world.build_host(0)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    for epoch in range(2):
+        hooked.step(WAIT)
+        ((x, y),) = plain.world.batches("train", plain.next_indices(8), 8)
+        with core.random_stream(core.derive_seed(0, 4, epoch)):
+            torch.nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert same(model.state_dict(), hooked.host.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (models.resnet, ["maxpool", "layer1", "layer3", "layer4"]),
+        (models.mobilenet, ["features.0", "features.4", "features.8", "features.12"]),
+        (models.Encoder, ["patches", "encoder.layers.0", "encoder.layers.1", "encoder.layers.2"]),
+    ],
+)
+def test_slots_are_picked_at_the_ends_of_blocks(build, expected):
+    assert pick_slots(build(10), torch.zeros(2, 3, 32, 32)) == expected
+
+
+def test_own_host_and_data_default_to_one_task_whole_passes_and_their_own_size(own):
+    world = prepare(parse(ppo.Args, ["--data", "data.npz", "--host", str(host("Encoder")), "--host-batch-size", "20"]))
+    assert (world.config.eval_episodes, world.config.batches, world.data.shape) == (1, 9, (3, 16, 16))
+
+
+def test_the_builders_weights_are_kept_and_a_model_that_needs_nchw_gets_it():
+    env = environment("--host", host("Awkward"), "--slots conv")
+    env.reset(0)
+    assert (env.host.head.bias == 0.25).all() and not env.config.channels_last
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("Awkward", "--slots covn", "no module 'covn'. Valid names: conv head"),
+        ("Awkward", "--slots act", "'act' fires 2 times"),
+        ("Awkward", "--slots unused", "'unused' never fires"),
+        ("Awkward", "--slots rnn", "'rnn' returns a tuple"),
+        ("Awkward", "--slots conv conv", "'conv' is listed twice"),
+        ("wrong_width", "", "must return logits (2, 10), not (2, 11)"),
+        ("resnet", "", "--host-channels"),
+        ("missing", "", "has no function 'missing'"),
+        ("Branching", "--slots conv --export x.pt2", "torch.export cannot trace this host"),
+    ],
+)
+def test_an_unusable_host_or_slot_is_refused_by_name(refused, name, flags, message):
+    assert message in refused(baselines, "--host", host(name), flags)
+
+
+def test_the_export_is_the_best_by_validation_and_reloads_for_more_training():
+    run(baselines, AT_ONCE, "--run-dir run --export model.pt2 --eval-episodes 4")
+    about = {"esper.json": ""}
+    program = torch.export.load("model.pt2", extra_files=about).module()
+    best = max(rows("run"), key=lambda row: float(row["validation_score"]))
+    assert json.loads(about["esper.json"])["task"] == int(best["task"])
+    assert str(ROOT).encode() not in Path("model.pt2").read_bytes()
+    model, x = load_grown("model.pt2"), torch.randn(5, 1, 14, 14)
+    assert torch.allclose(model.eval()(x), program(x), atol=1e-4)
+    model.train()(x).square().sum().backward()
+    assert core.count_params(model) == int(best["final_params"])
+    assert all(p.grad is not None for p in model.parameters())
+
+
+def test_a_text_model_exports_and_scores_next_token_accuracy():
+    Path("a.txt").write_text("to be or not to be " * 200)
+    run(baselines, AT_ONCE, "--data a.txt --host-kinds no_attention --host-batches 4 --run-dir run --export model.pt2")
+    x = torch.tensor([list(b"to be or not to ")])
+    assert torch.export.load("model.pt2").module()(x).shape == load_grown("model.pt2")(x).shape == (1, 16, 256)
+    assert float(rows("run")[0]["accuracy"]) > 40 and float(rows("run")[0]["loss"]) < 3
+
+
+def test_in_an_own_loop_an_idle_grower_changes_nothing_and_misuse_is_named():
+    data = TensorDataset(torch.randn(32, 3, 8, 8), torch.randint(4, (32,)))
+    results = []
+    for attach in (False, True):
+        torch.manual_seed(1)
+        model = models.Encoder(4)
+        optimizer = torch.optim.Adam(model.parameters())
+        grower = attach and Grower(model, optimizer, DataLoader(data, 16), 2)
+        for _ in range(2):
+            for x, y in DataLoader(data, 16, shuffle=True):
+                optimizer.zero_grad()
+                (loss := core.cross_entropy(model(x), y)).backward()
+                if grower:
+                    grower.step(loss)
+                optimizer.step()
+            if grower:
+                grower.end_epoch()
+        results.append(model.state_dict())
+    assert same(*results)
+    with pytest.raises(ValueError, match="2 epochs are over"):
+        grower.step(loss)
+    with pytest.raises(UserError, match="list or DataLoader"):
+        Grower(models.Encoder(4), optimizer, iter(DataLoader(data)), 2)
