@@ -235,6 +235,7 @@ class Schedule(Policy):
         return next(iter(tend(state, math.inf, False)), WAIT)
 
 
+# Most urgent first: only one seed can be planted in an epoch, and a badly scaled block soon kills its neighbours.
 PLACE_KINDS = ("faint", "loud", "offset", "blind", "blind_unnormalised", "thin", "unnormalised", "sound")
 
 
@@ -242,8 +243,9 @@ class Lookup(Schedule):
     """A plan for each host, looked up from its places as they are before training: `params["slot/kind"]`."""
 
     def plan(self, state: State) -> list[Planting]:
-        entries = [(i, self[f"{place.name}/{self.kind(state, i)}"]) for i, place in enumerate(state.places)]
-        return sorted((e[0], i, e[1], e[2]) for i, e in entries if e)
+        kinds = sorted((PLACE_KINDS.index(self.kind(state, i)), i) for i in range(len(state.places)))
+        entries = [(i, self[f"{state.places[i].name}/{PLACE_KINDS[kind]}"]) for kind, i in kinds]
+        return sorted(((e[0], i, e[1], e[2]) for i, e in entries if e), key=lambda planting: planting[0])
 
     @staticmethod
     def kind(state: State, index: int) -> str:
@@ -353,15 +355,20 @@ def schedule_space(state: State, given: Params | None) -> Space:
 
 
 def lookup_space(state: State) -> Space:
-    def table(sight_until: int, unnormalised: int) -> Params:
+    def table(sight_until: int, cheap_sight: bool, norm_elsewhere: bool) -> Params:
         cells: Params = {}
         for i, place in enumerate(state.places):
-            remedy = {"faint": 1, "loud": 1, "offset": 1, "unnormalised": unnormalised}
-            remedy |= {"blind": 2, "blind_unnormalised": 2} if i < sight_until else {"blind_unnormalised": unnormalised}
-            cells |= {f"{place.name}/{kind}": usual_entries(state, place)[remedy.get(kind, 0)] for kind in PLACE_KINDS}
+            _, norm, sight = usual_entries(state, place)
+            if cheap_sight and place.family == "cnn" and "cnn.depthwise" in (b.name for b in state.blueprints):
+                sight = 0, "cnn.depthwise", "linear"
+            remedies = dict.fromkeys(PLACE_KINDS, norm if norm_elsewhere else None)
+            remedies |= dict.fromkeys(("faint", "loud", "offset", "unnormalised", "blind_unnormalised"), norm)
+            remedies |= dict.fromkeys(("blind", "blind_unnormalised"), sight) if i < sight_until else {}
+            cells |= {f"{place.name}/{kind}": remedy for kind, remedy in remedies.items()}
         return cells
 
-    return Space(Lookup, [table(until, choice) for until in (2, 1, 3) for choice in (1, 0)], vary_entry(state))
+    choices = itertools.product((2, 3, 1), (False, True), (False, True))
+    return Space(Lookup, [table(*choice) for choice in choices], vary_entry(state))
 
 
 def parse_plan(entries: Sequence[str], state: State) -> Params:
