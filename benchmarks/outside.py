@@ -68,8 +68,8 @@ class GymEnvs:
 
 def cartpole_without_velocities() -> gym.Env:
     space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
-    # Position and angle, each over the limit that ends an episode.
-    return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: x[[0, 2]] / (2.4, 0.2095), space)
+    # Position and angle, in tenths of the limit that ends an episode: the normaliser does not magnify small spreads.
+    return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: x[[0, 2]] / (0.24, 0.02095), space)
 
 
 @torch.no_grad()
@@ -86,14 +86,14 @@ def greedy_returns(agent: ppo.Agent, envs: GymEnvs) -> list[float]:
 
 
 def main(args: Args) -> None:
-    common = ppo.Args(env_id=args.problem, seed=args.seed, feed_forward=args.feed_forward, exp_name="outside")
-    common = replace(
-        common, num_envs=64, num_steps=16, group_size=1, update_epochs=4, ent_coef=0.01, learning_rate=3e-3
-    )
+    settings = ppo.Args(env_id=args.problem, seed=args.seed, feed_forward=args.feed_forward, exp_name="outside")
+    settings = replace(settings, num_envs=64, num_steps=16, group_size=1, update_epochs=4, learning_rate=3e-3)
     if args.problem == "cartpole":
-        make, scale, settings = cartpole_without_velocities, 0.02, replace(common, total_timesteps=300_000, gamma=0.98)
+        make, scale = cartpole_without_velocities, 0.02
+        settings = replace(settings, total_timesteps=300_000, gamma=0.99, gae_lambda=0.95, ent_coef=0.0, clip_coef=0.2)
     else:
-        make, scale, settings = RepeatPreviousEasy, 10.0, replace(common, total_timesteps=100_000, gamma=0.5)
+        make, scale = RepeatPreviousEasy, 10.0
+        settings = replace(settings, total_timesteps=100_000, gamma=0.5, ent_coef=0.01)
     with Run(settings, __file__) as run:
         agent = ppo.train(settings, GymEnvs(make, settings.num_envs, args.seed * 10**6, scale), run).cpu()
     returns = greedy_returns(agent, GymEnvs(make, EVALUATION_EPISODES, EVALUATION_SEED, scale))

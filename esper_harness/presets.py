@@ -86,8 +86,6 @@ class EnvConfig:
 
 def environment_name(args: Experiment) -> str:
     """Generated images never stand in for a user's data, so `--data` alone means that data."""
-    if args.env_id not in PRESETS:
-        raise UserError(f"--env-id: there is no environment {args.env_id!r}. Choose from: {', '.join(PRESETS)}")
     if args.env_id == "shapes" and args.data is not None:
         return "text" if is_text(args.data) else "images"
     return args.env_id
@@ -98,6 +96,8 @@ def first(value: T | None, default: T) -> T:
 
 
 def configure(args: Experiment, blueprints: Mapping[str, core.Blueprint]) -> EnvConfig:
+    if args.env_id not in PRESETS:
+        raise UserError(f"--env-id: there is no environment {args.env_id!r}. Choose from: {', '.join(PRESETS)}")
     name, flags = environment_name(args), args.training
     preset = PRESETS.get(name) or Preset("images", CNN_FAMILY)
     own_host_and_data = args.host is not None and name != args.env_id
