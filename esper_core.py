@@ -315,7 +315,7 @@ def is_hacking(slot: SlotState) -> bool:
     return (slot.contribution_points or 0) > max(1, 5 * slot.gain_since_blending)
 
 
-# G0 needs the whole model: see `GrownModel.fits`.
+# G0 needs the whole model: see `GrownModel.fitting`.
 GATES: Mapping[str, Callable[[SlotState, Rules], bool]] = MappingProxyType(
     {
         "G1": lambda s, r: s.output_is_sound,
@@ -385,6 +385,8 @@ class SeedSlot(nn.Module):
     def __init__(self, site: Site, blueprints: Mapping[str, Blueprint], rules: Rules) -> None:
         super().__init__()
         self.site, self.blueprints, self.rules = site, dict(blueprints), rules
+        names = [name for name in blueprints if name.startswith(site.place.family + ".")]
+        self.sizes = {(name, blend): self.params_for(name, blend) for name in names for blend in BLENDS}
         self.state = SlotState()
         self.seed: nn.Module | None = None
         self.gate: nn.Linear | None = None
@@ -665,11 +667,10 @@ class GrownModel(nn.Module):
     def params(self) -> int:
         return self.host_params + sum(slot.state.params for slot in self.slots)
 
-    def fits(self, slot: SeedSlot, blueprint: str, blend: str) -> bool:
-        """G0."""
-        if slot.state.stage != Stage.DORMANT or not blueprint.startswith(slot.site.place.family + "."):
-            return False
-        return self.params + slot.params_for(blueprint, blend) <= self.rules.max_growth * self.host_params
+    def fitting(self, slot: SeedSlot) -> list[tuple[str, str]]:
+        """G0: the blueprints and blends that this slot can take now."""
+        room = self.rules.max_growth * self.host_params - self.params
+        return [seed for seed, params in slot.sizes.items() if params <= room and slot.state.stage == Stage.DORMANT]
 
     def without(self, slot: SeedSlot, x: Tensor, seen: Tensor) -> Tensor:
         """The logits with this slot's alpha at 0. A plain chain restarts from the slot's cached input."""
@@ -728,6 +729,16 @@ class Distort(nn.Module):
         return x * self.gain + self.shift
 
 
+class HalvingPool(nn.Module):
+    """2x2 max-pooling. On channels-last maps torch's kernel also finds the indices, which only training needs."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or x.stride(1) != 1:
+            return F.max_pool2d(x, 2)
+        rows = torch.maximum(x[:, :, :-1:2], x[:, :, 1::2])
+        return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
+
+
 class GlobalPool(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x.permute(0, 2, 3, 1).mean((1, 2))
@@ -764,7 +775,7 @@ def cnn_host(channels: int, classes: int, widths: Sequence[int], faults: Faults)
         kernel = 1 if i in faults.get("blind", ()) else 3
         block = nn.Sequential(nn.Conv2d(channels, width, kernel, padding=kernel // 2, bias=not normalised))
         if i < min(len(widths) - 1, 3):
-            block.append(nn.MaxPool2d(2))  # before BatchNorm, which then has a quarter of the work
+            block.append(HalvingPool())  # before BatchNorm, which then has a quarter of the work
         if normalised:
             block.append(nn.BatchNorm2d(width, momentum=0.3))  # episodes are too short for the usual 0.1
         block.append(nn.ReLU(inplace=True))

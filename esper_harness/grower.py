@@ -1,5 +1,6 @@
 """A model with its slots, lifecycle and governor. It has no training loop: ours or the user's drives it."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -29,6 +30,11 @@ def gradients(module: nn.Module) -> list[Tensor]:
 
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:
     return torch.linalg.vector_norm(torch.cat([t.flatten() for t in tensors]))
+
+
+@functools.cache  # one object for each action, so that a message of many states pickles it once
+def planting(slot: int, blueprint: int, blend: str) -> Action:
+    return Action(Op.GERMINATE, slot, blueprint, BLENDS.index(blend))
 
 
 class Grower:
@@ -247,14 +253,8 @@ class Grower:
         return core.BlueprintState(name, blueprint.kind, blueprint.receptive_field, self.failures[name], rents)
 
     def legal_actions(self) -> tuple[Action, ...]:
-        legal = [WAIT]
+        legal, numbers = [WAIT], {name: number for number, name in enumerate(self.blueprints)}
         for i, slot in enumerate(self.model.slots):
-            if slot.state.stage == Stage.DORMANT:
-                legal += [
-                    Action(Op.GERMINATE, i, j, k)
-                    for j, name in enumerate(self.blueprints)
-                    for k, blend in enumerate(BLENDS)
-                    if self.model.fits(slot, name, blend)
-                ]
+            legal += [planting(i, numbers[name], blend) for name, blend in self.model.fitting(slot)]
             legal += [Action(Op.CULL, i)] * slot.can_cull() + [Action(Op.FOSSILIZE, i)] * slot.can_fossilize()
         return tuple(legal)

@@ -271,7 +271,7 @@ def test_g0_masks_what_is_over_budget_or_of_the_other_family():
     state = garden.grower.state
     assert planting(state, 0, "cnn.norm") in state.legal
     assert planting(state, 0, "cnn.conv_heavy") not in state.legal
-    assert not garden.model.fits(garden.model.slots[0], "transformer.norm", "linear")
+    assert all(name.startswith("cnn.") for name, _ in garden.model.fitting(garden.model.slots[0]))
 
 
 @pytest.mark.parametrize(
@@ -314,3 +314,10 @@ def test_checkpointed_seeds_learn_the_same():
     losses = [garden.plant(0, "transformer.mlp", wait=3).val_loss for garden in (plain, recomputed)]
     assert recomputed.model.slots[0].seed.recompute
     assert losses[0] == losses[1]
+
+
+@pytest.mark.parametrize("size", [(14, 14), (7, 3), (2, 5)])
+def test_the_fast_pool_equals_torchs(size):
+    x = torch.randn(3, 8, *size).contiguous(memory_format=torch.channels_last)
+    with torch.no_grad():
+        assert torch.equal(core.HalvingPool()(x), nn.functional.max_pool2d(x, 2))
