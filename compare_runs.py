@@ -8,6 +8,7 @@ import csv
 import io
 import json
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,7 +54,7 @@ class Result:
 
     @property
     def settings(self) -> dict[str, Any]:
-        kept = {k: v for k, v in self.record["args"].items() if k != "seed" and not k.startswith(INCIDENTAL)}
+        kept = {k: v for k, v in self.record["args"].items() if k != "seed" and k not in INCIDENTAL}
         return {"script": self.record["script"]} | kept
 
 
@@ -61,9 +62,12 @@ Groups = dict[str, list[Result]]
 
 
 def load(folders: Sequence[Path]) -> list[Result]:
-    if not folders:
-        raise UserError("name at least one run folder")
-    unique = {folder.resolve(): folder for folder in folders}.values()
+    unique = list({folder.resolve(): folder for folder in folders}.values())
+    for folder in [f for f in unique if (f / "args.json").exists() and not (f / "eval.csv").exists()]:
+        print(f"warning: left out {folder}, which has not been evaluated", file=sys.stderr)
+        unique.remove(folder)
+    if not unique:
+        raise UserError("name at least one finished run folder")
     first, *others = results = [Result(folder, read_record(folder), read_rows(folder)) for folder in unique]
     for other in others:
         ours, theirs = first.record["environment"], other.record["environment"]

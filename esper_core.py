@@ -367,6 +367,7 @@ class Site:
     feature_axis: int
     channels_last: bool
     device: torch.device
+    dtype: torch.dtype  # of the host's weights, and so of its seeds'
 
     def to_seed(self, x: Tensor) -> Tensor:
         axes, wanted = (self.batch_axis, self.feature_axis), (0, 1 if x.ndim == 4 else x.ndim - 1)
@@ -433,7 +434,7 @@ class SeedSlot(nn.Module):
                 self.gate = nn.Linear(self.site.place.width, 1)
                 nn.init.zeros_(self.gate.weight)
                 nn.init.constant_(self.gate.bias, 3.0)  # nearly open
-        self.to(self.site.device).train(self.training)
+        self.to(self.site.device, self.site.dtype).train(self.training)
         if self.site.channels_last:
             self.to(memory_format=torch.channels_last)
 
@@ -444,7 +445,7 @@ class SeedSlot(nn.Module):
         self.build(blueprint, blend)
         assert self.seed is not None
         with torch.no_grad(), evaluating(self), random_stream(random_seed, self.site.device):
-            x = torch.randn(2, *self.site.shape, device=self.site.device)
+            x = torch.randn(2, *self.site.shape, device=self.site.device, dtype=self.site.dtype)
             y = self.seed(x)
         sound = isinstance(y, Tensor) and y.shape == x.shape and bool(y.isfinite().all())
         self.state = SlotState(blueprint=blueprint, blend=blend, params=count_params(self), output_is_sound=sound)
@@ -623,9 +624,8 @@ def probe(host: nn.Module, names: Sequence[str], example: Tensor) -> list[Site]:
             block_params=sum(p.numel() for m in set(block) for p in m.parameters(recurse=False)),
         )
         shape = (width, *positions) if y.ndim == 4 else (*positions, width)
-        sites.append(
-            Site(place, shape, batch_axis, feature_axis, y.ndim == 4 and y.stride(feature_axis) == 1, y.device)
-        )
+        channels_last, dtype = y.ndim == 4 and y.stride(feature_axis) == 1, next(host.parameters()).dtype
+        sites.append(Site(place, shape, batch_axis, feature_axis, channels_last, y.device, dtype))
         block = []
     return sites
 
@@ -647,8 +647,8 @@ class GrownModel(nn.Module):
         self.seeds = nn.ModuleList(self.slots)
         self.muted: SeedSlot | None = None  # the slot whose alpha counts as 0 for now
         self.seen: dict[SeedSlot, Tensor] | None = None  # while measuring: what the host handed each slot
-        for slot in self.slots:
-            host.get_submodule(slot.site.place.name).register_forward_hook(functools.partial(self.fire, slot))
+        places = {slot: host.get_submodule(slot.site.place.name) for slot in self.slots}
+        self.hooks = [module.register_forward_hook(functools.partial(self.fire, s)) for s, module in places.items()]
 
     def forward(self, x: Tensor) -> Tensor:
         return self.host(x)

@@ -32,6 +32,7 @@ from esper_harness.cli import cli, experiment
 from esper_harness.env import task_id
 from esper_harness.evaluation import evaluate, read_rows
 from esper_harness.files import write_atomic
+from esper_harness.folder import resumed_folder
 from esper_harness.pool import Pool
 from esper_harness.recording import Recording, record
 from esper_harness.run import Run
@@ -106,7 +107,7 @@ class Args(Experiment):
 
     def check(self) -> None:
         Experiment.check(self)
-        self.recorder.check(resuming=self.resume is not None)
+        self.recorder.check(resuming=resumed_folder(self) is not None)
         if (self.tune_episodes or self.params_from) and self.policy in ("random", "none"):
             raise UserError(f"--tune-episodes and --params-from: --policy {self.policy} has no parameters")
         if 0 < self.tune_episodes < MIN_TUNE_EPISODES:

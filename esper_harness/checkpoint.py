@@ -50,7 +50,7 @@ def find_checkpoint(name: str | Path) -> Path:
         return path if path.is_file() else path / "checkpoint.pt"
     package = Path(__file__).parent  # installed, they are inside the package; in a checkout, beside it
     shipped = {file.stem: file for folder in (package.parent, package) for file in folder.glob("pretrained/*.pt")}
-    if str(path.parent) in (".", "pretrained") and path.stem in shipped:
+    if path.stem in shipped and str(name) in (path.stem, f"pretrained/{path.stem}.pt"):
         return shipped[path.stem]
     raise UserError(f"there is no checkpoint at {name}. The pretrained controllers are: {', '.join(sorted(shipped))}")
 

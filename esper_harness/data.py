@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,20 +26,27 @@ DOWNLOADS = (("fashion-mnist", "FashionMNIST"), ("cifar10", "CIFAR10"))
 
 
 def download(source: str) -> Path:
-    """Fetch a data set with torchvision, unless it is in the cache already."""
+    """Fetch a data set with torchvision, unless it is in the cache. Of jobs that start together, the first one wins."""
     root = cache_folder() / "downloads" / source
-    if not (root / "complete").exists():
-        import torchvision  # takes a second, and nothing else needs it
+    if root.exists():
+        return root
+    import torchvision  # takes a second, and nothing else needs it
 
+    root.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
         try:
-            getattr(torchvision.datasets, dict(DOWNLOADS)[source])(str(root), download=True)
+            getattr(torchvision.datasets, dict(DOWNLOADS)[source])(f"{scratch}/{source}", download=True)
         except (OSError, RuntimeError) as error:
             what = "the four IDX files" if source == "fashion-mnist" else "cifar-10-batches-py, or class folders"
             raise UserError(
                 f"could not download {source} ({str(error).strip().splitlines()[-1]}). "
                 f"Get it another way, and pass --data with the folder that holds {what}"
             ) from error
-        (root / "complete").touch()
+        try:
+            Path(scratch, source).rename(root)
+        except OSError:
+            if not root.exists():
+                raise
     return root
 
 

@@ -78,6 +78,13 @@ class Environment:
         self.world, self.config = world, world.config
         self.stream = torch.cuda.Stream(world.device) if world.device.type == "cuda" else None
 
+    def release(self) -> None:
+        """Hooks tie a host into a cycle, which would keep its memory until the collector's next full pass."""
+        for hook in self.grower.model.hooks if "grower" in vars(self) else ():
+            hook.remove()
+
+    __del__ = release
+
     @contextmanager
     def on_device(self) -> Iterator[None]:
         with torch.cuda.stream(self.stream) if self.stream else nullcontext():
@@ -94,19 +101,21 @@ class Environment:
     def reset(self, task: int, widths: Sequence[int] = (), steps: int = 0) -> State:
         """`widths` and `steps` change the host's size and training length, for the controls."""
         config, world = self.config, self.world
+        self.release()
         self.begin(task, steps)
         self.seeds_by_epoch: list[list[tuple[int, str]]] = []  # slot and blueprint, to count FLOPs
         with self.on_device():
             self.host = world.build_host(task, widths)
             self.parameters = list(self.host.parameters())
+            self.scaler = config.machine.scaler()
             self.optimizer: torch.optim.Optimizer
             if config.optimizer == "sgd":
-                # Fused SGD needs every gradient from the first step on, which a user's host does not promise.
-                fused = not config.host
+                # Fused SGD needs every gradient in its first step. A user's host does not promise that, and if the
+                # scaler skips that step, the momentum stays uninitialised memory.
+                fused = not config.host and not self.scaler.is_enabled()
                 self.optimizer = torch.optim.SGD(self.parameters, config.lr, momentum=0.9, nesterov=True, fused=fused)
             else:
                 self.optimizer = torch.optim.AdamW(self.parameters, config.lr, fused=True)
-            self.scaler = config.machine.scaler()
             with config.machine.autocast():
                 self.grower = Grower(
                     self.host,

@@ -16,7 +16,7 @@ from esper_harness.env import task_id
 from esper_harness.export import export_model
 from esper_harness.files import write_atomic
 from esper_harness.pool import Episode, Pool
-from esper_harness.ranks import gather, rank, world_size
+from esper_harness.ranks import gather, patient_group, share_out
 from esper_harness.run import Run
 from esper_harness.settings import flatten
 from esper_harness.stats import estimate
@@ -70,11 +70,11 @@ def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int 
     args, count = run.args, pool.config.eval_episodes
     options, split = args.evaluation, "test" if args.evaluation.eval_split == "test" else "val"
     tasks = [task_id(options.eval_split, options.eval_seed, number) for number in range(count)]
-    size = max(1, pool.num_envs // world_size())
+    group = patient_group()
     outcomes: list[tuple[Row, Row, Any]] = []
     best: list[tuple[float, int, bytes]] = []
-    for first in range(0, count, size * world_size()):
-        mine, played = tasks[first + rank() * size :][:size], []
+    for mine in share_out(tasks, pool.num_envs):
+        played = []
         if mine:
             episodes = pool.play(controller, mine)
             results = pool.call("finish", [(split, options.controls, args.export is not None)] * len(mine))
@@ -84,7 +84,7 @@ def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int 
                     best = [max([*best, (episode.validation_score, episode.task, result.pop("model"))])]
                 summary = summarise(episode, 0, {"episode": "evaluation"})
                 played.append((make_row(episode, result, twin), make_timeline(episode, twin), summary))
-        outcomes += gather(played)
+        outcomes += gather(played, group)
         run.progress("evaluating", len(outcomes), count, f"score {fmean(row['score'] for row, *_ in outcomes):+.2f}")
     rows, best = [row for row, *_ in outcomes], gather(best)
     if run.writes and rows:
@@ -97,6 +97,7 @@ def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int 
                 args.export, pool.world, task, weights, next(row for row in rows if row["task"] == task), split
             )
             run.say(f"Exported task {task}, which had the best validation score, to {args.export}")
+    gather([], group)  # the other ranks wait here for the export
     run.say(f"Curves: tensorboard --logdir {shlex.quote(str(run.folder.parent))}")
     return rows
 

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import platform
+import sys
 import time
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +15,7 @@ from esper_harness.checkpoint import check_version
 from esper_harness.files import write_atomic
 from esper_harness.hosts import host_file
 from esper_harness.presets import environment_name
-from esper_harness.settings import Experiment, flag, flatten
+from esper_harness.settings import Alerts, Evaluation, Experiment, flag, flatten
 
 __all__: list[str] = []
 
@@ -22,12 +23,16 @@ FOLDER_VERSION = 1
 PACKAGES = ("torch", "torchvision", "numpy", "tyro", "tensorboard")
 # Flags that say where and how a run is carried out, and not what it finds.
 INCIDENTAL = (
-    *("run_dir", "resume", "export", "num_workers", "profile", "record", "max_data_gb", "controls", "ddp_timeout"),
-    *("checkpoint_lstm", "checkpoint_seeds", "alert_"),
+    *("run_dir", "resume", "export", "num_workers", "profile", "record", "record_episodes", "max_data_gb", "controls"),
+    *("ddp_timeout", "checkpoint_lstm", "checkpoint_seeds", *flatten(Alerts())),
 )
-# A resumed run may also change these. Prefixes count.
-RESUMABLE = (*INCIDENTAL, "eval_", "exp_name", "compile", "cuda", "torch_deterministic", "max_skipped_updates")
+# A resumed run may also change these.
+RESUMABLE = (
+    *(*INCIDENTAL, *flatten(Evaluation()), "eval_sampled", "exp_name", "max_skipped_updates"),
+    *("compile", "compile_backend", "cuda", "torch_deterministic"),
+)
 BUDGETS = ("total_timesteps", "tune_episodes")
+RESULTS = ("eval.csv", "timelines.json", "timeline.png")
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -63,11 +68,11 @@ def check_resumable(args: Experiment) -> None:
     if folder is None:
         return
     saved, settings = read_record(folder)["args"], settings_of(args)
-    if foreign := [name for name in saved.keys() - settings.keys() if not name.startswith(RESUMABLE)]:
+    if foreign := [name for name in saved.keys() - settings.keys() if name not in RESUMABLE]:
         raise UserError(f"--resume: {folder} was made by another script, which has {flag(min(foreign))}")
     for name in saved.keys() & settings.keys():
         old, new = saved[name], settings[name]
-        if new != old and not name.startswith(RESUMABLE) and not (name in BUDGETS and new > old):
+        if new != old and name not in RESUMABLE and not (name in BUDGETS and new > old):
             how = "only be raised" if name in BUDGETS else "not change"
             raise UserError(f"{flag(name)} can {how} in a resumed run: {folder} has {old}, and you passed {new}")
 
@@ -91,6 +96,8 @@ def claim_folder(args: Experiment, script: Path) -> tuple[Path, BinaryIO]:
     except BlockingIOError:
         lock.close()
         raise UserError(f"{folder} is in use by another running job") from None
+    except OSError as error:  # some network file systems have no locks
+        print(f"warning: cannot lock {folder} ({error.strerror}); keep other jobs out of it", file=sys.stderr)
     if args.resume is None and any((folder / name).exists() for name in ("args.json", "checkpoint.pt", "eval.csv")):
         lock.close()
         raise UserError(f"--run-dir: {folder} already holds a run. Add --resume auto to continue it, or pick another")
@@ -101,9 +108,12 @@ def claim_folder(args: Experiment, script: Path) -> tuple[Path, BinaryIO]:
 
 def write_record(folder: Path, args: Experiment, script: Path, environment: dict[str, Any]) -> None:
     if (folder / "args.json").exists():
-        saved = read_record(folder)["environment"]
-        if changed := [name for name in saved if environment.get(name) != saved[name]]:
+        saved, settings = read_record(folder), settings_of(args)
+        if changed := [name for name, value in saved["environment"].items() if environment.get(name) != value]:
             raise UserError(f"--resume: the environment's {changed[0]} is not what it was when {folder} began")
+        if any(settings.get(name, old) != old for name, old in saved["args"].items() if name not in INCIDENTAL):
+            for file in filter(Path.exists, (folder / name for name in RESULTS)):  # they belong to the old settings
+                file.replace(file.with_stem(f"previous_{file.stem}"))
     record = {
         "format_version": FOLDER_VERSION,
         "script": script.stem,

@@ -1,5 +1,6 @@
 """Load a user's model, and choose places for its slots."""
 
+import copy
 import runpy
 import sys
 from collections.abc import Callable
@@ -46,7 +47,9 @@ def load_builder(spec: str) -> Callable[[int], nn.Module]:
             raise UserError(f"--host: {name}(num_classes={classes}) failed with {describe(error)}") from error
         if not isinstance(host, nn.Module) or not any(True for _ in host.parameters()):
             raise UserError(f"--host: {name} must return an nn.Module with parameters, not {type(host).__name__}")
-        return host
+        if any(map(nn.parameter.is_lazy, host.parameters())):
+            raise UserError(f"--host: the model has lazy modules; run one batch through it inside {name}")
+        return copy.deepcopy(host)  # the function may hand out one pretrained backbone again and again
 
     return build
 

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -32,13 +32,25 @@ def local_cores() -> int:
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def gather(items: list[T]) -> list[T]:
+def gather(items: list[T], group: Any = None) -> list[T]:
     """Every rank's items, in rank order, on every rank."""
     if world_size() == 1:
         return items
     parts: list[Any] = [None] * world_size()
-    dist.all_gather_object(parts, items)
+    dist.all_gather_object(parts, items, group)
     return [item for part in parts for item in part]
+
+
+def patient_group() -> Any:
+    """For waits as long as a whole episode, which may be hours. A rank that dies still ends them at once."""
+    return dist.new_group(backend="gloo", timeout=timedelta(days=7)) if world_size() > 1 else None
+
+
+def share_out(items: Sequence[T], at_once: int) -> Iterator[Sequence[T]]:
+    """This rank's part, perhaps empty, of each batch of `at_once` items. In rank order, the parts keep the order."""
+    for first in range(0, len(items), at_once):
+        batch = items[first : first + at_once]
+        yield batch[len(batch) * rank() // world_size() : len(batch) * (rank() + 1) // world_size()]
 
 
 def broadcast(value: T) -> T:

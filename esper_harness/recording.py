@@ -18,7 +18,7 @@ from esper_harness.env import task_id
 from esper_harness.features import Observe
 from esper_harness.files import atomic
 from esper_harness.pool import Episode, Pool
-from esper_harness.ranks import gather, rank, world_size
+from esper_harness.ranks import gather, patient_group, share_out
 from esper_harness.run import Run
 from esper_harness.settings import Count, check_writable
 from esper_harness.vector import Obs, Spec, encode, episode_rewards, growth_spec
@@ -47,12 +47,11 @@ def record(controller: Controller, options: Recording, run: Run, pool: Pool) -> 
     if options.record is None:
         return
     tasks = [task_id("train", run.args.seed, number) for number in range(options.record_episodes)]
-    size, scores = max(1, pool.num_envs // world_size()), []
+    group, scores = patient_group(), []
     header = {"format": "esper-recording", "format_version": RECORDING_VERSION, "episodes": len(tasks)}
     lines = [gzip.compress(json.dumps(header | {"environment": run.environment}).encode() + b"\n")]
-    for first in range(0, len(tasks), size * world_size()):
-        mine = tasks[first + rank() * size :][:size]
-        episodes = gather(pool.play(controller, mine) if mine else [])
+    for mine in share_out(tasks, pool.num_envs):
+        episodes = gather(pool.play(controller, mine) if mine else [], group)
         lines.append(
             gzip.compress("".join(json.dumps(asdict(e), separators=(",", ":")) + "\n" for e in episodes).encode())
         )

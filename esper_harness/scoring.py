@@ -27,10 +27,10 @@ TRAINING_CODE = ("data.py", "env.py", "governor.py", "grower.py", "machine.py", 
 
 
 def count_flops(module: nn.Module, x: Tensor) -> float:
-    """Forward FLOPs for one sample, in convolutions and matrix products."""
+    """Forward FLOPs for one sample, in convolutions and matrix products. It freezes `module`."""
     with torch.no_grad(), core.evaluating(module), core.random_stream(0, x.device), sdpa_kernel(SDPBackend.MATH):
         with FlopCounterMode(display=False) as counter:
-            module(x)
+            module.requires_grad_(False)(x)  # the counter fails on a view of a weight that wants a gradient
         return counter.get_total_flops() / len(x)
 
 

@@ -48,3 +48,22 @@ def wrong_width(num_classes):
 class Branching(Awkward):
     def forward(self, x):
         return super().forward(x if torch.isfinite(x).all() else -x)
+
+
+class Pooled(nn.Module):
+    """Wraps one backbone that all instances are given, and passes a view of a weight to a submodule."""
+
+    backbone = nn.Conv2d(1, 8, 3)
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.features, self.query = self.backbone, nn.Parameter(torch.randn(1, 1, 8))
+        self.pool, self.head = nn.MultiheadAttention(8, 2, batch_first=True), nn.Linear(8, num_classes)
+
+    def forward(self, x):
+        tokens = self.features(x).flatten(2).transpose(1, 2)
+        return self.head(self.pool(self.query.expand(len(x), -1, -1), tokens, tokens)[0][:, 0])
+
+
+def lazy(num_classes):
+    return nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.LazyLinear(num_classes))

@@ -48,9 +48,12 @@ def test_each_environment_has_its_own_scaler_and_an_overflow_stays_in_it():
     second = Environment(first.world)
     for env in (first, second):
         env.reset(0)
-    first.host.head[1].weight.register_hook(lambda grad: grad * math.inf)
+    hook = first.host.head[1].weight.register_hook(lambda grad: grad * math.inf)
     assert [env.step(WAIT).rollbacks for env in (first, second)] == [0, 0]
     assert (first.scaler.get_scale(), second.scaler.get_scale()) == (512, 1024)
+    assert not first.optimizer.state  # no momentum from the skipped step
+    hook.remove()
+    assert first.step(WAIT).rollbacks == 0
 
 
 def test_a_scaler_copes_with_optimisers_that_have_no_gradients():

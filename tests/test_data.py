@@ -166,3 +166,16 @@ def test_the_data_is_a_mapping_of_one_file_and_follows_its_source():
     if (maps := Path("/proc/self/maps")).exists():
         spans = [line.split()[0].split("-") for line in maps.read_text().splitlines() if line.endswith(".pt")]
         assert any(int(low, 16) <= before.tensors["train_x"].data_ptr() < int(high, 16) for low, high in spans)
+
+
+def test_a_download_appears_whole_and_a_job_that_lost_the_race_uses_the_winners(monkeypatch):
+    monkeypatch.setenv("ESPER_CACHE", "cache")
+
+    def fetch(root, download):
+        assert not Path("cache/downloads/fashion-mnist").exists()
+        idx(f"{root}/FashionMNIST/raw")
+        idx("cache/downloads/fashion-mnist/FashionMNIST/raw")
+
+    monkeypatch.setattr("torchvision.datasets.FashionMNIST", fetch)
+    assert environment("--env-id fashion-mnist").world.data.shape == (1, 14, 14)
+    assert os.listdir("cache/downloads") == ["fashion-mnist"]

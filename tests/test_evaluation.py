@@ -105,7 +105,9 @@ def test_compare_runs_groups_by_settings_pairs_tasks_and_draws(capsys, refused):
     for name, flags in {"a": "random --seed 1", "b": "random --seed 2", "c": "none"}.items():
         run(baselines, "--eval-episodes 4 --run-dir", name, "--policy", flags)
     run(ppo, "--eval-episodes 4 --run-dir d")
-    run(compare_runs, "a b c d --reference none", tiny=False)
+    run(baselines, "--eval-episodes 0 --run-dir unfinished")
+    run(compare_runs, "a b c d unfinished --reference none", tiny=False)
+    assert "left out unfinished" in capsys.readouterr().err
     table = {row["group"]: row for row in rows(".", "comparison.csv") if row["kind"] == "all"}
     assert table.keys() == {"heuristic_baseline policy=random", "heuristic_baseline policy=none", "ppo_lstm_factored"}
     random = table["heuristic_baseline policy=random"]

@@ -57,7 +57,7 @@ def test_every_numeric_flag_refuses_negative_non_finite_and_senseless_zero_value
         (ppo, "--ent-target 0.5 --ent-coef 0", "--ent-target"),
         (ppo, "--resume auto", "--run-dir"),
         (ppo, "--resume nowhere", "nowhere"),
-        (ppo, "--eval-only nowhere.pt", "nowhere.pt"),
+        (ppo, "--eval-only shapes.ckpt", "no checkpoint at shapes.ckpt"),
         (ppo, "--eval-only shapes --eval-episodes 0", "--eval-episodes"),
         (ppo, "--init-from shapes --hidden-size 8", "--hidden-size"),
         (ppo, "--host-batch-size 999999", "--host-batch-size"),

@@ -105,10 +105,42 @@ def test_a_larger_budget_extends_a_finished_run_with_its_saved_settings():
     assert_same_run("short", "long")
 
 
-@pytest.mark.parametrize("change", ["--epochs 2", "--rent 3", "--host-lr 0.1", "--total-timesteps 16", "--seed 2"])
+@pytest.mark.parametrize(
+    "change", ["--epochs 2", "--rent 3", "--host-lr 0.1", "--total-timesteps 16", "--eval-only run"]
+)
 def test_a_resumed_run_refuses_a_changed_setting_by_name(refused, change):
     run(ppo, "--run-dir run --eval-episodes 0")
-    assert change.split()[0] in refused(ppo, "--resume run", change, tiny=False)
+    assert change.split()[0] in refused(ppo, "--resume run --eval-episodes 1", change, tiny=False)
+
+
+def test_results_that_new_settings_outdate_are_set_aside():
+    run(ppo, "--run-dir run")
+    before = rows("run")
+    run(ppo, "--resume run --total-timesteps 48 --eval-episodes 0", tiny=False)
+    assert rows("run", "previous_eval.csv") == before and not Path("run/eval.csv").exists()
+
+
+def test_a_file_system_without_locks_gets_a_warning(monkeypatch, capsys):
+    def flock(file, how):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    run(baselines, "--eval-episodes 0")
+    assert "warning: cannot lock" in capsys.readouterr().err
+
+
+def test_a_finished_host_is_freed_at_once():
+    env = environment()
+    env.step(planting(env.reset(0), 0, "cnn.norm"))
+    gc.disable()
+    try:
+        first = weakref.ref(env.host)
+        env.reset(10)
+        second = weakref.ref(env.host)
+        del env
+        assert first() is None and second() is None
+    finally:
+        gc.enable()
 
 
 def test_a_resumed_run_refuses_changed_data_and_another_script(refused):

@@ -46,7 +46,7 @@ def test_a_recording_holds_training_tasks_and_is_paid_by_any_reward_later(refuse
         paid = load_transitions([Path("teacher.gz")], observe, make_reward(RewardConfig(mode), 1.0)).rewards
         assert paid.sum(0).tolist() == pytest.approx(gains, abs=1e-5)
         assert paid[:-1].any() == (mode == "score")
-    assert "exists already" in refused(ppo, "--record teacher.gz")
+    assert "exists already" in refused(ppo, "--record teacher.gz --run-dir new --resume auto")
 
 
 @pytest.mark.parametrize("script", [bc, iql])
@@ -62,6 +62,7 @@ def test_an_offline_learner_resumes_to_the_same_weights(script, monkeypatch, ref
     with monkeypatch.context() as patch:
         patch.setattr(Run, "save", interrupt)
         refused(script, flags, "cut", status=130)
+    assert "--recording can not change" in refused(script, "--resume cut --recording teacher.gz teacher.gz", tiny=False)
     run(script, "--resume cut", tiny=False)
     assert same(weights("cut"), weights("whole")) and rows("cut") == rows("whole")
 

@@ -7,7 +7,7 @@ import models
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, environment, rows, run, same
+from helpers import ROOT, Garden, environment, rows, run, same
 from torch.utils.data import DataLoader, TensorDataset
 
 import esper_core as core
@@ -112,6 +112,7 @@ def test_the_builders_weights_are_kept_and_a_model_that_needs_nchw_gets_it():
         ("Awkward", "--slots conv conv", "'conv' is listed twice"),
         ("wrong_width", "", "must return logits (2, 10), not (2, 11)"),
         ("resnet", "", "--host-channels"),
+        ("lazy", "", "lazy modules"),
         ("missing", "", "has no function 'missing'"),
         ("Branching", "--slots conv --export x.pt2", "torch.export cannot trace this host"),
     ],
@@ -165,3 +166,16 @@ def test_in_an_own_loop_an_idle_grower_changes_nothing_and_misuse_is_named():
         grower.step(loss)
     with pytest.raises(UserError, match="list or DataLoader"):
         Grower(models.Encoder(4), optimizer, iter(DataLoader(data)), 2)
+
+
+def test_tasks_never_share_weights_that_the_builder_reuses_and_flops_cope_with_views_of_weights():
+    run(baselines, "--policy none --slots features --host-lr 0.1 --run-dir run --host", host("Pooled"))
+    assert all(row["loss"] == row["twin_loss"] and float(row["inference_flops"]) > 0 for row in rows("run"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_seeds_take_the_precision_of_the_hosts_weights(dtype):
+    data = torch.randn(8, 1, 6, 6, dtype=dtype), torch.arange(8) % 4
+    garden = Garden(host=core.cnn_host(1, 4, (8, 8), {}).to(dtype), data=data)
+    assert garden.plant(0, "cnn.conv_light", "gated", wait=2).slots[0].alpha > 0
+    assert {p.dtype for p in garden.model.parameters()} == {dtype}
