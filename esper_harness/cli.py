@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -48,7 +49,12 @@ def cli(kind: type[T], main: Callable[[T], Any], argv: Sequence[str] | None = No
     def terminate(number: int, frame: object) -> None:
         raise Terminated
 
+    def thread_failed(failure: threading.ExceptHookArgs) -> None:
+        if not isinstance(failure.exc_value, OSError):  # TensorBoard's writer raises that again in the main thread
+            usual_hook(failure)
+
     previous = signal.signal(signal.SIGTERM, terminate)
+    usual_hook, threading.excepthook = threading.excepthook, thread_failed
     try:
         main(parse(kind, argv))
         return
@@ -69,6 +75,7 @@ def cli(kind: type[T], main: Callable[[T], Any], argv: Sequence[str] | None = No
         status, message = 143, "terminated"
     finally:
         signal.signal(signal.SIGTERM, previous)
+        threading.excepthook = usual_hook
     print(message, file=sys.stderr, flush=True)
     if "RANK" in os.environ:  # a normal exit would wait in the process group's destructor for ranks that are gone
         os._exit(status)

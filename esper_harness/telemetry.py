@@ -15,7 +15,6 @@ COUNTED_EVENTS = (("germinated", "germinations"), ("culled", "culls"), ("fossili
 CHARTS = (
     ("1 Result", "validation score", "charts/validation_score"),
     ("1 Result", "episodic return", "charts/episodic_return"),
-    ("1 Result", "evaluation score", "eval/score$"),
     ("2 Growth", "seeds per episode", "growth/(germinations|culls|fossils)$"),
     ("2 Growth", "fossils by blueprint", "growth/fossils/"),
     ("2 Growth", "contribution by blueprint", "growth/contribution/"),

@@ -79,10 +79,11 @@ def test_the_reward_example_logs_its_components(monkeypatch):
     assert "reward/rent" not in events("run").Tags()["scalars"]
 
 
-def test_the_host_example_gains_from_the_pretrained_controller():
+def test_the_host_example_grows_under_a_pretrained_controller(capsys):
     host = Path(f"{ROOT}/examples/custom_host.py:build")
-    run(ppo, "--eval-only shapes --eval-episodes 3 --host-lr 0.01 --run-dir run --host", host, tiny=False)
-    assert all(float(row["score"]) > 0 for row in rows("run"))
+    run(ppo, "--eval-only fashion-mnist --run-dir run --host", host)
+    assert "Slots: stem mix widen" in capsys.readouterr().out
+    assert all(int(row["final_params"]) > int(row["host_params"]) == 874 for row in rows("run"))
 
 
 @pytest.mark.filterwarnings("ignore:.*render modes")

@@ -277,3 +277,19 @@ def test_the_slurm_example_starts_and_then_continues_one_folder():
     output = job(["bash", ROOT / "examples/sweep.sbatch", *words("--total-timesteps 48 --num-workers 0")]).stdout
     assert "resumed at step 32" in output
     assert load_checkpoint("runs/sweep_7/seed_3")["step"] == 48
+
+
+@linux
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_disk_that_fills_under_tensorboard_is_named_and_hangs_nothing(monkeypatch, refused):
+    real = Run.save
+
+    def save_then_fill(self, content):
+        real(self, content)
+        (file,) = self.folder.glob("events.*")
+        file.unlink()
+        file.symlink_to("/dev/full")
+
+    monkeypatch.setattr(Run, "save", save_then_fill)
+    assert "the disk is full" in refused(ppo, "--run-dir run", status=1)
+    assert load_checkpoint("run")["step"] == 16
