@@ -157,6 +157,8 @@ def publish(name: str, study: Study, folder: Path) -> None:
         controller = {key: saved[key] for key in ("agent", "network", "features", "blueprints")}
         save_checkpoint(ROOT / "pretrained" / ("shapes.pt" if name == "shapes" else "fashion-mnist.pt"), controller)
     if name == "headline":
+        for policy in TUNED:  # for --params-from
+            write_atomic(summary.parent / f"tuned_{policy}/params.json", (folder / policy / "params.json").read_bytes())
         shutil.copy(folders[0] / "timeline.png", ROOT / "docs/timeline.png")
 
 

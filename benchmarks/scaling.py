@@ -70,15 +70,21 @@ def memory() -> None:
     print(f"peak summed PSS with two workers: {peak / 1e9:.2f} GB; acting and updating: {share:.1%} of the time")
 
 
+def episodes_per_second(jobs: int, ranks: int) -> float:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    with tempfile.TemporaryDirectory() as root:
+        folders = [f"{root}/{job}" for job in range(jobs)]
+        processes = [train(launcher, "ppo_lstm_factored_ddp", folder, 3, "--num-workers", "1") for folder in folders]
+        logs = [scalars(process, folder, "charts/SPS") for process, folder in zip(processes, folders, strict=True)]
+    # The first update warms up.
+    return sum((log[-1][1] - log[0][1]) / STEPS_PER_EPISODE / (log[-1][0] - log[0][0]) for log in logs)
+
+
 def ranks() -> None:
-    rates = []
-    for count in (1, 2):
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
-        with tempfile.TemporaryDirectory() as folder:
-            process = train(launcher, "ppo_lstm_factored_ddp", folder, 4, "--num-workers", "1")
-            (began, first, _), *_, (ended, last, _) = scalars(process, folder, "charts/SPS")  # the first warms up
-        rates.append((last - first) / STEPS_PER_EPISODE / (ended - began))
-        print(f"{count} rank(s), one worker each: {rates[-1]:.2f} episodes/s, {rates[-1] / rates[0]:.2f}x")
+    """Two unconnected runs show what the machine allows."""
+    for _ in range(2):
+        one, two, apart = (episodes_per_second(*shape) for shape in ((1, 1), (1, 2), (2, 1)))
+        print(f"one rank: {one:.2f} episodes/s; two ranks: {two / one:.2f}x; two unconnected runs: {apart / one:.2f}x")
 
 
 if __name__ == "__main__":
