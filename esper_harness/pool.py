@@ -117,11 +117,14 @@ class Pool:
             theirs.close()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        for process, connection in self.workers:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        for _, connection in self.workers:
+            connection.close()
+        for process, _ in self.workers:
+            if error is None and self.config.machine.compile:  # the compiler has semaphores to release
+                process.join(10)
             process.kill()
             process.join()
-            connection.close()
         self.workers, self.local.envs = [], {}
 
     def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
