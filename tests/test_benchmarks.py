@@ -1,0 +1,50 @@
+"""The benchmarks run, and the docs show their stored results. Nothing here is timed."""
+
+import csv
+import importlib
+import json
+import re
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, TINY, finish, start
+
+from esper_harness.cli import parse
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.fixture
+def results(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module("results")
+
+
+def test_the_reference_loop_plays_the_same_episodes_as_esper():
+    flags = "--json --rounds 1 --num-envs 1 --host-kinds healthy --host-optimizer adamw --host-val-size 256"
+    printed = json.loads(finish(start(ROOT / "benchmarks/throughput.py", TINY, flags)).splitlines()[-1])
+    assert printed.keys() == {"reference", "esper", "limit", "validation_score"}
+    assert printed["validation_score"]["reference"] == pytest.approx(printed["validation_score"]["esper"], abs=0.5)
+
+
+def test_every_study_is_made_of_valid_commands(results):
+    for study in results.studies(results.Args(text=Path("a.txt"))).values():
+        assert study.reference in {run.partition("/")[0] for run in study.runs}
+        for run in study.runs:
+            script, *flags = results.command(study, run, Path("runs"))
+            parse(importlib.import_module(script).Args, flags).check()
+
+
+def test_the_tables_in_the_docs_are_the_stored_results(results):
+    expected = {}
+    for name, study in results.studies(results.Args()).items():
+        if (file := ROOT / f"benchmarks/results/{name}.csv").exists():
+            expected |= results.tables(name, study.reference, list(csv.DictReader(file.read_text().splitlines())))
+    shown = [pair for page in PAGES for pair in re.findall(r"(?s)<!-- (\w+) -->\n(.*?)<!-- end -->", page.read_text())]
+    assert {name for name, _ in shown} == expected.keys()
+    assert all(table == expected[name] for name, table in shown)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_in_the_docs_lead_to_files(page):
+    assert all((page.parent / target).exists() for target in re.findall(r"\]\(([^)#]+)", page.read_text()))
