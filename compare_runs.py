@@ -7,6 +7,7 @@ python compare_runs.py runs/* --reference policy=lookup --csv table.csv --figure
 import csv
 import io
 import json
+import logging
 import math
 import sys
 from collections.abc import Sequence
@@ -178,6 +179,7 @@ def to_csv(table: Sequence[dict[str, Any]]) -> str:
 
 
 def read_curve(folder: Path) -> tuple[list[int], list[float]]:
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it warns of every resumed run
     events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
     points = events.Scalars(CURVE) if CURVE in events.Tags()["scalars"] else []
     return [point.step for point in points], [point.value for point in points]

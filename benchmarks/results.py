@@ -139,6 +139,10 @@ def tables(name: str, reference: str, rows: Sequence[Row]) -> dict[str, str]:
     return {name: markdown(main), "headline_kinds": markdown(kinds), "headline_controls": markdown(controls)}
 
 
+def with_table(page: str, marker: str, table: str) -> str:
+    return re.sub(rf"(?s)(<!-- {marker} -->\n).*?(<!-- end -->)", lambda found: found[1] + table + found[2], page)
+
+
 def publish(name: str, study: Study, folder: Path) -> None:
     """The summary and each task's scores go into benchmarks/results/, and the tables between the docs' markers."""
     summary, folders = ROOT / f"benchmarks/results/{name}.csv", [folder / run for run in study.runs]
@@ -151,7 +155,7 @@ def publish(name: str, study: Study, folder: Path) -> None:
     for marker, table in tables(name, study.reference, list(csv.DictReader(summary.read_text().splitlines()))).items():
         print(f"\n{marker}\n{table}")
         for page in (ROOT / "README.md", ROOT / "docs/results.md"):
-            write_atomic(page, re.sub(rf"(?s)(?<=<!-- {marker} -->\n).*?(?=<!-- end -->)", table, page.read_text()))
+            write_atomic(page, with_table(page.read_text(), marker, table))
     if name in ("headline", "shapes"):
         saved = load_checkpoint(folders[0])
         controller = {key: saved[key] for key in ("agent", "network", "features", "blueprints")}

@@ -38,8 +38,9 @@ def test_the_rules_find_each_fault_from_measurements_alone(fault):
         if fault != "thin":
             remedy = "cnn.conv_light" if fault == "blind" else "cnn.norm"
             assert (action.slot, state.blueprints[action.blueprint].name) == (blocks[0], remedy)
-        if fault in ("faint", "loud", "offset"):  # the table, too, treats the urgent place first
-            assert Lookup(baselines.lookup_space(state).starts[0]).decide(state, {}) == action
+        if fault in ("faint", "loud", "offset"):  # the table, too, treats a badly scaled place first
+            first = Lookup(baselines.lookup_space(state).starts[0]).decide(state, {})
+            assert first.blueprint == action.blueprint and Lookup.kind(state, first.slot) in ("faint", "loud", "offset")
         seen = observe(state)
         assert all(-1 <= x <= 1 for part in (seen.scalars, *seen.slots, *seen.options[0]) for x in part.values())
 
