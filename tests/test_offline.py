@@ -25,13 +25,13 @@ def teach(*flags):
 
 
 def test_a_clone_acts_as_its_teacher_and_ppo_can_start_from_it():
-    healthy = "--host-kinds healthy"  # eight episodes are too few to generalise over the whole family
-    teach(healthy)
-    run(bc, SMALL, healthy, "--total-timesteps 4000 --run-dir clone")
+    healthy = "--host-kinds healthy"  # too few episodes to generalise over the whole family
+    teach(healthy, "--record-episodes 60")
+    run(bc, SMALL, healthy, "--total-timesteps 9600 --batch-episodes 16 --run-dir clone")
     assert rows("clone") == rows("teacher")
     assert curve("clone", "agreement/germinate")[-1] == curve("clone", "agreement/wait")[-1] == 1
     matrix = rows("clone", "confusion.csv")
-    assert [(row["wait"], row["germinate"]) for row in matrix[:2]] == [("2", "0"), ("0", "2")]
+    assert [(row["wait"], row["germinate"]) for row in matrix[:2]] == [("12", "0"), ("0", "12")]
     run(ppo, healthy, "--init-from clone --learning-rate 1e-9 --run-dir tuned")
     assert [row["plan"] for row in rows("tuned")] == [PLAN] * 2
 
