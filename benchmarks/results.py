@@ -23,6 +23,7 @@ from esper_harness.cli import cli
 from esper_harness.errors import RunFailure
 from esper_harness.evaluation import CONTROLS, read_rows
 from esper_harness.files import write_atomic
+from esper_harness.stats import Estimate
 
 ROOT = Path(__file__).resolve().parents[1]
 PPO, BASELINE = "ppo_lstm_factored", "heuristic_baseline"
@@ -112,7 +113,7 @@ def command(study: Study, run: str, folder: Path) -> list[str]:
 def interval(row: Row, column: str) -> str:
     if not row.get(column):
         return ""
-    return "{:+.2f} [{:+.2f}, {:+.2f}]".format(*(float(row[column + end]) for end in ("", "_low", "_high")))
+    return str(Estimate(*(float(row[column + end]) for end in ("", "_low", "_high"))))
 
 
 def markdown(lines: Sequence[Sequence[str]]) -> str:
