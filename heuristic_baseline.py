@@ -63,7 +63,7 @@ class Thresholds:
     max_failure_penalty: float = 0.5
     """pass over a blueprint whose recent culls weigh more than this"""
     scale_limit: float = 0.7
-    """a block that changes the activations' scale by more than this many decades is badly scaled"""
+    """a block that raises the activations' scale by this many decades, or cuts it by twice that, is badly scaled"""
     offset_limit: float = 4.0
     """so is one whose mean is more than this many standard deviations from 0"""
     for_bad_scale: str = "norm"
@@ -150,11 +150,14 @@ def is_blind(place: Place) -> bool:
 
 def scale_fault(state: State, index: int, scale_limit: float, offset_limit: float) -> str | None:
     place = state.places[index]
-    if abs(place.log_gain) > scale_limit:
-        # The block after a faint one is mostly its own bias, so its gain is large and its scale is not.
-        if place.log_gain * place.log_scale > 0 and abs(place.log_scale) > scale_limit / 2:
-            return "faint" if place.log_gain < 0 else "loud"
-    return "offset" if abs(place.offset) > offset_limit else None
+    if abs(place.offset) > offset_limit:
+        return "offset"
+    if index and abs(state.places[index - 1].offset) > offset_limit:  # its gain comes from its input's mean
+        return None
+    if place.log_gain < -2 * scale_limit:  # twice as far, because an ordinary block shrinks its input too
+        return "faint"
+    # The block after a faint one is mostly its own bias, so its gain is large and its scale is not.
+    return "loud" if place.log_gain > scale_limit and place.log_scale > -scale_limit / 2 else None
 
 
 class Policy:

@@ -9,7 +9,7 @@ from helpers import Garden, environment, growth_lines, rows, run
 from test_rewards import parasitised
 
 import heuristic_baseline as baselines
-from esper_core import WAIT, Action, Op
+from esper_core import DISTORTIONS, WAIT, Action, Op
 from esper_harness.features import observe
 from heuristic_baseline import Heuristic, Lookup, Thresholds
 
@@ -29,9 +29,6 @@ def test_the_rules_find_each_fault_from_measurements_alone(fault):
     for task in range(0, 60, 10):
         state, blocks = env.reset(task), env.world.faults(task)[1][fault]
         found = [i for i in range(3) if Lookup.kind(state, i) == fault]
-        if fault == "loud" and state.places[blocks[0]].log_scale < 0.35:  # small activations, made ordinary
-            assert not found
-            continue
         assert found == blocks
         assert Heuristic().decide(state, {}) == WAIT
         action = Heuristic(Thresholds(wait_for_stabilisation=False, plateau_epochs=0)).decide(state, {})
@@ -40,9 +37,17 @@ def test_the_rules_find_each_fault_from_measurements_alone(fault):
             assert (action.slot, state.blueprints[action.blueprint].name) == (blocks[0], remedy)
         if fault in ("faint", "loud", "offset"):  # the table, too, treats a badly scaled place first
             first = Lookup(baselines.lookup_space(state).starts[0]).decide(state, {})
-            assert first.blueprint == action.blueprint and Lookup.kind(state, first.slot) in ("faint", "loud", "offset")
+            assert first == action
         seen = observe(state)
         assert all(-1 <= x <= 1 for part in (seen.scalars, *seen.slots, *seen.options[0]) for x in part.values())
+
+
+def test_the_rules_blame_the_badly_scaled_block_and_no_other():
+    env = environment("--host-val-size 64")
+    for task in range(0, 1500, 10):
+        state, faults = env.reset(task), env.world.faults(task)[1]
+        found = {i: kind for i in range(3) if (kind := Lookup.kind(state, i)) in DISTORTIONS}
+        assert found == {faults[fault][0]: fault for fault in DISTORTIONS if fault in faults}
 
 
 def test_the_heuristic_culls_ransomware_and_avoids_a_blueprint_that_failed():
