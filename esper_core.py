@@ -844,6 +844,11 @@ class RewardConfig:
     terminal_weight: float = 1.0
     """shaped mode: the share of the episode's gain in accuracy that is paid at the end"""
 
+    def __post_init__(self) -> None:
+        for flag, scale in (("--reward-scale", self.reward_scale), ("--sparse-scale", self.sparse_scale)):
+            if scale == 0:
+                raise UserError(f"{flag} must be above 0, or nothing is paid")
+
 
 def credit(slot: SlotState) -> float:
     """The part of a seed's contribution that the model's own progress bears out."""

@@ -32,7 +32,6 @@ from esper_harness.cli import cli, experiment
 from esper_harness.env import task_id
 from esper_harness.evaluation import evaluate, read_rows
 from esper_harness.files import write_atomic
-from esper_harness.folder import resumed_folder
 from esper_harness.pool import Pool
 from esper_harness.recording import Recording, record
 from esper_harness.run import Run
@@ -107,7 +106,7 @@ class Args(Experiment):
 
     def check(self) -> None:
         Experiment.check(self)
-        self.recorder.check(resuming=resumed_folder(self) is not None)
+        self.recorder.check(self)
         if (self.tune_episodes or self.params_from) and self.policy in ("random", "none"):
             raise UserError(f"--tune-episodes and --params-from: --policy {self.policy} has no parameters")
         if 0 < self.tune_episodes < MIN_TUNE_EPISODES:
@@ -520,7 +519,7 @@ def search_space(args: Args, state: State) -> Space:
 def make_policy(args: Args, run: Run, pool: Pool) -> Policy:
     if args.policy in ("random", "none"):
         return Policy({})
-    space = search_space(args, pool.reset([task_id("train", args.seed, 0)])[0])
+    space = search_space(args, pool.world.sample_state)
     params = space.starts[0]
     if args.tune_episodes:
         params = Tuner(space, args.tune_episodes, args.seed, run, pool).tune()

@@ -106,7 +106,7 @@ class Args(Experiment):
 
     def check(self) -> None:
         Experiment.check(self)
-        self.recorder.check(resuming=resumed_folder(self) is not None)
+        self.recorder.check(self)
         if self.eval_only and self.init_from:
             raise UserError("--eval-only does not train, so --init-from would have no effect")
         if self.eval_only:

@@ -23,6 +23,7 @@ from esper_harness.cli import cli
 from esper_harness.errors import RunFailure
 from esper_harness.evaluation import CONTROLS, read_rows
 from esper_harness.files import write_atomic
+from esper_harness.policy import AGENT_KEYS
 from esper_harness.stats import Estimate
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -158,8 +159,7 @@ def publish(name: str, study: Study, folder: Path) -> None:
         for page in (ROOT / "README.md", ROOT / "docs/results.md"):
             write_atomic(page, with_table(page.read_text(), marker, table))
     if name in ("headline", "shapes"):
-        saved = load_checkpoint(folders[0])
-        controller = {key: saved[key] for key in ("agent", "network", "features", "blueprints")}
+        controller = {key: value for key, value in load_checkpoint(folders[0]).items() if key in AGENT_KEYS}
         save_checkpoint(ROOT / "pretrained" / ("shapes.pt" if name == "shapes" else "fashion-mnist.pt"), controller)
     if name == "headline":
         for policy in TUNED:  # for --params-from

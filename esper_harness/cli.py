@@ -112,7 +112,7 @@ def experiment(
     world = prepare(args, blueprints)
     config = world.config
     if vet:
-        vet(Environment(world).reset(task_id("train", args.seed, 0)))
+        vet(world.sample_state)
     if args.export:
         check_exportable(world, task_id("train", 0, 0))
     with Pool(world, args.num_envs, args.num_workers) as pool, Run(args, script, describe_environment(world)) as run:

@@ -1,6 +1,7 @@
 """One environment: a grower, plus the loop that trains its host on a task."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -66,6 +67,11 @@ class World:
 
     def example(self) -> tuple[Tensor, Tensor]:
         return next(self.batches("train", torch.arange(2), 2))
+
+    @functools.cached_property
+    def sample_state(self) -> State:
+        """For the names of the slots, blueprints and features, which every task shares."""
+        return Environment(self).reset(task_id("train", 0, 0))
 
     @property
     def eval_batch_size(self) -> int:

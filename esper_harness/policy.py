@@ -16,6 +16,7 @@ __all__ = ["AgentController", "Normalizer", "gumbel_noise", "load_agent", "saved
 
 MIN_STD = 0.2  # so that a rare one-hot feature does not dwarf the others
 CLIP = 5.0
+AGENT_KEYS = ("agent", "network", "features", "blueprints")
 
 
 class Normalizer(nn.Module):
@@ -54,12 +55,8 @@ def gumbel_noise(steps: int, envs: int, legal: Tensor, generator: torch.Generato
 
 def saved_agent(agent: Any) -> Checkpoint:
     """The part of a checkpoint that describes a controller. Every learner's is the same, so they load each other's."""
-    return {
-        "agent": agent.state_dict(),
-        "network": agent.network,
-        "features": [list(names) for names in agent.spec.features],
-        "blueprints": list(agent.spec.blueprints),
-    }
+    features, blueprints = [list(names) for names in agent.spec.features], list(agent.spec.blueprints)
+    return dict(zip(AGENT_KEYS, (agent.state_dict(), agent.network, features, blueprints), strict=True))
 
 
 def load_agent(agent: Any, checkpoint: Checkpoint) -> None:

@@ -17,10 +17,11 @@ from esper_harness.checkpoint import check_version
 from esper_harness.env import task_id
 from esper_harness.features import Observe
 from esper_harness.files import atomic
+from esper_harness.folder import resumed_folder
 from esper_harness.pool import Episode, Pool
 from esper_harness.ranks import gather, patient_group, share_out
 from esper_harness.run import Run
-from esper_harness.settings import Count, check_writable
+from esper_harness.settings import Count, Experiment, check_writable
 from esper_harness.vector import Obs, Spec, encode, episode_rewards, growth_spec
 
 __all__ = ["Recording", "Transitions", "load_transitions", "read_recording", "record"]
@@ -37,9 +38,9 @@ class Recording:
     record_episodes: Count = 500
     """how many episodes to record"""
 
-    def check(self, resuming: bool) -> None:
+    def check(self, args: Experiment) -> None:
         check_writable("--record", self.record)
-        if self.record and self.record.exists() and not resuming:
+        if self.record and self.record.exists() and not resumed_folder(args):
             raise UserError(f"--record: {self.record} exists already; delete it, or pick another name")
 
 

@@ -28,7 +28,6 @@ Natural = Annotated[int, NOT_NEGATIVE]
 Positive = Annotated[float, Range(1e-300, math.inf, "above 0")]
 Share = Annotated[float, Range(0, 1, "between 0 and 1")]
 Fraction = Annotated[float, Range(1e-300, 1, "above 0 and at most 1")]
-SCALES = ("reward_scale", "sparse_scale")  # the core's flags declare no range, and these must not be 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,7 +191,6 @@ def check_numbers(args: Any) -> None:
         if is_dataclass(value):
             check_numbers(value)
             continue
-        hint = Positive if name in SCALES else hint
         hint = get_args(hint)[0] if get_origin(hint) in (Union, types.UnionType, tuple) else hint
         allowed = next((m for m in getattr(hint, "__metadata__", ()) if isinstance(m, Range)), NOT_NEGATIVE)
         for number in value if isinstance(value, tuple) else (value,):

@@ -122,7 +122,7 @@ class GrowthEnvs:
         self.pool, self.seed, self.group_size, self.observe, self.reward = pool, seed, group_size, observe, reward
         self.total_envs, self.num_envs = num_envs, num_envs // world_size()
         self.first = rank() * self.num_envs
-        self.spec = growth_spec(pool.reset([task_id("train", seed, 0)])[0], observe)
+        self.spec = growth_spec(pool.world.sample_state, observe)
 
     def reset(self, steps_done: int) -> Obs:
         self.episodes_done = steps_done // self.pool.config.epochs

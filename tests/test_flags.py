@@ -54,6 +54,7 @@ def test_every_numeric_flag_refuses_negative_non_finite_and_senseless_zero_value
         (ppo, "--num-minibatches 8", "--num-minibatches"),
         (ppo, "--total-timesteps 3", "--total-timesteps"),
         (ppo, "--gamma 1.5", "--gamma"),
+        (ppo, "--sparse-scale 0", "--sparse-scale"),
         (ppo, "--ent-target 0.5 --ent-coef 0", "--ent-target"),
         (ppo, "--resume auto", "--run-dir"),
         (ppo, "--resume nowhere", "nowhere"),
