@@ -239,7 +239,8 @@ class Schedule(Policy):
 
 
 # Most urgent first: only one seed can be planted in an epoch, and a badly scaled block soon kills its neighbours.
-PLACE_KINDS = ("faint", "loud", "offset", "blind", "blind_unnormalised", "thin", "unnormalised", "sound")
+BADLY_SCALED = ("offset", "blind_offset", "faint", "blind_faint", "loud", "blind_loud")
+PLACE_KINDS = (*BADLY_SCALED, "blind", "blind_unnormalised", "thin", "unnormalised", "sound")
 
 
 class Lookup(Schedule):
@@ -254,7 +255,7 @@ class Lookup(Schedule):
     def kind(state: State, index: int) -> str:
         place, limits = state.places[index], Thresholds()
         if fault := scale_fault(state, index, limits.scale_limit, limits.offset_limit):
-            return fault
+            return f"blind_{fault}" if is_blind(place) else fault
         if is_blind(place):
             return "blind" if place.normalised else "blind_unnormalised"
         if place.family == "cnn":  # widths usually start at 8 and grow
@@ -358,19 +359,20 @@ def schedule_space(state: State, given: Params | None) -> Space:
 
 
 def lookup_space(state: State) -> Space:
-    def table(sight_until: int, cheap_sight: bool, norm_elsewhere: bool) -> Params:
+    def table(sight_until: int, cheap_sight: bool, norm_elsewhere: bool, sight_mends_scale: bool) -> Params:
         cells: Params = {}
         for i, place in enumerate(state.places):
             _, norm, sight = usual_entries(state, place)
             if cheap_sight and place.family == "cnn" and "cnn.depthwise" in (b.name for b in state.blueprints):
                 sight = 0, "cnn.depthwise", "linear"
             remedies = dict.fromkeys(PLACE_KINDS, norm if norm_elsewhere else None)
-            remedies |= dict.fromkeys(("faint", "loud", "offset", "unnormalised", "blind_unnormalised"), norm)
-            remedies |= dict.fromkeys(("blind", "blind_unnormalised"), sight) if i < sight_until else {}
+            remedies |= dict.fromkeys((*BADLY_SCALED, "unnormalised", "blind_unnormalised"), norm)
+            blind = ("blind", "blind_unnormalised", *(("blind_faint", "blind_loud") if sight_mends_scale else ()))
+            remedies |= dict.fromkeys(blind, sight) if i < sight_until else {}
             cells |= {f"{place.name}/{kind}": remedy for kind, remedy in remedies.items()}
         return cells
 
-    choices = itertools.product((2, 3, 1), (False, True), (False, True))
+    choices = itertools.product((2, 3), *3 * [(False, True)])
     return Space(Lookup, [table(*choice) for choice in choices], vary_entry(state))
 
 

@@ -46,7 +46,7 @@ def test_the_rules_blame_the_badly_scaled_block_and_no_other():
     env = environment("--host-val-size 64")
     for task in range(0, 1500, 10):
         state, faults = env.reset(task), env.world.faults(task)[1]
-        found = {i: kind for i in range(3) if (kind := Lookup.kind(state, i)) in DISTORTIONS}
+        found = {i: kind for i in range(3) if (kind := Lookup.kind(state, i).removeprefix("blind_")) in DISTORTIONS}
         assert found == {faults[fault][0]: fault for fault in DISTORTIONS if fault in faults}
 
 
