@@ -1,6 +1,6 @@
 """Behaviour cloning: imitate recorded episodes over the four masked heads, then score the clone.
 
-python heuristic_baseline.py --explore 0.05 --record teacher.jsonl.gz
+python heuristic_baseline.py --record teacher.jsonl.gz
 python bc_factored.py --recording teacher.jsonl.gz
 """
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from esper_core import BLUEPRINTS, Op, UserError, derive_seed
+from esper_harness.checkpoint import load_state_dicts, state_dicts
 from esper_harness.cli import cli, experiment
 from esper_harness.errors import RunFailure
 from esper_harness.evaluation import evaluate
@@ -133,7 +134,7 @@ class Agent(nn.Module):
             x = x + torch.stack(outputs)  # the skip lets the heads learn before the memory has
         x = self.norm(x)
         chosen: list[Tensor] = []
-        facts, legal = [], obs.legal
+        facts, legal = [], obs.legal  # for each head: the choice's log-probability, the entropy and its maximum
 
         def choose(logits: Tensor) -> Tensor:
             """The next head. `legal` narrows with each choice, so every whole action is legal."""
@@ -198,10 +199,10 @@ def train(args: Args, data: Transitions, run: Run) -> Agent:
     obs, actions = agent.normalizer(data.obs).apply(lambda x: x.to(device)), data.actions.to(device)
     optimizer = torch.optim.Adam(agent.to(device).parameters(), args.learning_rate, eps=1e-5, fused=True)
     scaler, policy = machine.scaler(), machine.compiled(agent)
+    learner = {"optimizer": optimizer, "scaler": scaler}
     if run.checkpoint:
         load_agent(agent, run.checkpoint)
-        optimizer.load_state_dict(run.checkpoint["optimizer"])
-        scaler.load_state_dict(run.checkpoint["scaler"] or scaler.state_dict())
+        load_state_dicts(learner, run.checkpoint)
 
     def replay(network: nn.Module, index: Tensor, teacher: bool) -> Output:
         starts = torch.zeros(steps, len(index), dtype=torch.bool, device=device)
@@ -228,14 +229,14 @@ def train(args: Args, data: Transitions, run: Run) -> Agent:
             shares = agreement(actions[:, held_out], replay(agent, held_out, teacher=False).actions)
         losses = {f"losses/imitation/{head}": value for head, value in zip(HEADS, per_head, strict=True)}
         metrics = fetch(
-            losses | {"losses/policy_loss": loss, "losses/held_out": held_out_loss, "health/grad_norm": norm}
+            losses | {"losses/policy_loss": loss, "losses/held_out": held_out_loss, "health/grad_norm/trunk": norm}
         )
         run.advance(update_size)
         metrics |= {f"agreement/{op}": share for op, share in shares.items()} | {"charts/learning_rate": lr}
         run.log(metrics, num_updates * update_size)
         if not math.isfinite(metrics["losses/held_out"]):
             raise RunFailure("the loss is not finite; lower --learning-rate")
-        run.save(saved_agent(agent) | {"optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()})
+        run.save(saved_agent(agent) | state_dicts(learner))
     with torch.no_grad():
         report(actions[:, held_out], replay(agent, held_out, teacher=False).actions, run)
     return agent
@@ -253,7 +254,7 @@ def report(teacher: Tensor, clone: Tensor, run: Run) -> None:
 
 def main(args: Args) -> None:
     args.check()
-    data = load_transitions(args.recording, observe)
+    data = load_transitions(args.recording, observe, args=args)
     split_episodes(data, args.held_out, args.seed)  # refuses a bad share before a run folder exists
     with experiment(args, __file__, BLUEPRINTS) as (run, pool):
         agent = train(args, data, run)

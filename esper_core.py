@@ -21,8 +21,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 __all__ = [
-    "BLENDS", "BLUEPRINTS", "WAIT", "Action", "Blueprint", "BlueprintState", "Controller", "GrownModel", "Op", "Place",
-    "Residual", "Reward", "RewardConfig", "Rules", "SlotState", "Stage", "State", "UserError", "is_hacking",
+    "BLENDS", "BLUEPRINTS", "KINDS", "WAIT", "Action", "Blueprint", "BlueprintState", "Controller", "GrownModel", "Op",
+    "Place", "Residual", "Reward", "RewardConfig", "Rules", "SlotState", "Stage", "State", "UserError", "derive_seed",
     "is_ransomware", "make_reward",
 ]  # fmt: skip
 

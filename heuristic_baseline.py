@@ -28,10 +28,12 @@ from esper_core import (
     derive_seed,
     is_ransomware,
 )
+from esper_harness.checkpoint import read_json
 from esper_harness.cli import cli, experiment
 from esper_harness.env import task_id
 from esper_harness.evaluation import evaluate, read_rows
 from esper_harness.files import write_atomic
+from esper_harness.folder import read_record
 from esper_harness.pool import Pool
 from esper_harness.recording import Recording, record
 from esper_harness.run import Run
@@ -39,6 +41,7 @@ from esper_harness.settings import Count, Experiment, Natural, Share
 
 __all__ = ["Args", "Heuristic", "Thresholds", "main"]
 
+PARAMS_VERSION = 1  # of params.json
 Params = dict[str, Any]  # plain values, so that they fit in a checkpoint
 Planting = tuple[int, int, str, str]  # epoch, slot, blueprint, blend
 
@@ -98,7 +101,7 @@ class Args(Experiment):
     plan_from: Path | None = None
     """take the schedule from this run folder: the commonest plan in its eval.csv"""
     explore: Share = 0.0
-    """the share of steps that take a random legal action instead, to vary a recording"""
+    """the share of steps that take a random legal action instead, in the recording and in the evaluation"""
     total_timesteps: Count = 30_720
     """how far the flat line reaches in TensorBoard"""
     thresholds: Thresholds = field(default_factory=Thresholds)
@@ -372,7 +375,7 @@ def lookup_space(state: State) -> Space:
             cells |= {f"{place.name}/{kind}": remedy for kind, remedy in remedies.items()}
         return cells
 
-    choices = itertools.product((2, 3), *3 * [(False, True)])
+    choices = itertools.product((2, 3), (False, True), (False, True), (False, True))
     return Space(Lookup, [table(*choice) for choice in choices], vary_entry(state))
 
 
@@ -495,10 +498,11 @@ class Tuner:
 
 
 def read_params(folder: Path, policy: str, known: Params) -> Params:
-    try:
-        saved = json.loads((folder / "params.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"--params-from: cannot read {folder / 'params.json'}: {error}") from error
+    if not (folder / "params.json").is_file():
+        raise UserError(f"--params-from: there is no {folder / 'params.json'}")
+    saved = read_json(folder / "params.json", PARAMS_VERSION)
+    if not ("policy" in saved and isinstance(saved.get("params"), dict)):
+        raise UserError(f"--params-from: {folder / 'params.json'} is damaged: it needs a policy and its params")
     if saved["policy"] != policy or not {key.partition("#")[0] for key in saved["params"]} <= known.keys():
         raise UserError(f"--params-from: {folder} holds a {saved['policy']} policy for other slots, or is no {policy}")
     return known | {key: tuple(value) if isinstance(value, list) else value for key, value in saved["params"].items()}
@@ -507,6 +511,7 @@ def read_params(folder: Path, policy: str, known: Params) -> Params:
 def search_space(args: Args, state: State) -> Space:
     plan = parse_plan(args.plan, state) if args.plan else None
     if args.plan_from:
+        read_record(args.plan_from)  # refuses a folder of a newer version
         commonest, _ = Counter(row["plan"] for row in read_rows(args.plan_from)).most_common(1)[0]
         plan = parse_plan(commonest.split(), state)
     if args.policy == "schedule":
@@ -521,14 +526,15 @@ def search_space(args: Args, state: State) -> Space:
 def make_policy(args: Args, run: Run, pool: Pool) -> Policy:
     if args.policy in ("random", "none"):
         return Policy({})
-    space = search_space(args, pool.world.sample_state)
+    space = search_space(args, pool.sample_state)
     params = space.starts[0]
     if args.tune_episodes:
         params = Tuner(space, args.tune_episodes, args.seed, run, pool).tune()
     if args.tune_episodes or args.plan_from:
         chosen = ", ".join(f"{key}={value}" for key, value in params.items() if value is not None)
         run.say(f"Parameters: {chosen or 'plant nothing'}")
-    write_atomic(run.folder / "params.json", json.dumps({"policy": args.policy, "params": params}, indent=1))
+    saved = {"format_version": PARAMS_VERSION, "policy": args.policy, "params": params}
+    write_atomic(run.folder / "params.json", json.dumps(saved, indent=1))
     return space.build(params)
 
 

@@ -9,7 +9,7 @@ import copy
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from esper_core import BLUEPRINTS, RewardConfig, derive_seed, make_reward
+from esper_harness.checkpoint import load_state_dicts, state_dicts
 from esper_harness.cli import cli, experiment
 from esper_harness.errors import RunFailure
 from esper_harness.evaluation import evaluate
@@ -144,7 +145,7 @@ class Agent(nn.Module):
             x = x + torch.stack(outputs)  # the skip lets the heads learn before the memory has
         x = self.norm(x)
         chosen: list[Tensor] = []
-        facts, legal = [], obs.legal
+        facts, legal = [], obs.legal  # for each head: the choice's log-probability, the entropy and its maximum
 
         def choose(logits: Tensor) -> Tensor:
             """The next head. `legal` narrows with each choice, so every whole action is legal."""
@@ -226,12 +227,10 @@ def train(args: Args, data: Transitions, run: Run) -> Agent:
     targets = copy.deepcopy(qs).requires_grad_(False)
     optimizer = torch.optim.Adam([*agent.to(device).parameters(), *critics.parameters()], eps=1e-5, fused=True)
     scaler, policy = machine.scaler(), machine.compiled(agent)
-    learner: dict[str, Any] = {"critics": critics, "targets": targets, "optimizer": optimizer}
+    learner = {"critics": critics, "targets": targets, "optimizer": optimizer, "scaler": scaler}
     if run.checkpoint:
         load_agent(agent, run.checkpoint)
-        for name, part in learner.items():
-            part.load_state_dict(run.checkpoint[name])
-        scaler.load_state_dict(run.checkpoint["scaler"] or scaler.state_dict())
+        load_state_dicts(learner, run.checkpoint)
     memory = agent.initial_memory(args.batch_episodes)
     starts = torch.zeros(steps, args.batch_episodes, dtype=torch.bool, device=device)
 
@@ -273,17 +272,13 @@ def train(args: Args, data: Transitions, run: Run) -> Agent:
         run.log(metrics, num_updates * update_size)
         if not all(map(math.isfinite, metrics.values())):
             raise RunFailure("the loss is not finite; check the reward, or lower --learning-rate")
-        run.save(
-            saved_agent(agent)
-            | {name: part.state_dict() for name, part in learner.items()}
-            | {"scaler": scaler.state_dict()}
-        )
+        run.save(saved_agent(agent) | state_dicts(learner))
     return agent
 
 
 def main(args: Args) -> None:
     args.check()
-    data = load_transitions(args.recording, observe, make_reward(args.rewards, args.gamma))
+    data = load_transitions(args.recording, observe, make_reward(args.rewards, args.gamma), args)
     with experiment(args, __file__, BLUEPRINTS) as (run, pool):
         agent = train(args, data, run)
         evaluate(AgentController(Agent, saved_agent(agent.cpu()), observe), run, pool, flat_line_until=run.step)

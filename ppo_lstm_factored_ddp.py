@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel  # ddp
 from torch.utils.checkpoint import checkpoint
 
 from esper_core import BLUEPRINTS, Blueprint, Reward, RewardConfig, State, UserError, derive_seed, make_reward
-from esper_harness.checkpoint import load_checkpoint
+from esper_harness.checkpoint import load_checkpoint, load_state_dicts, state_dicts
 from esper_harness.cli import cli, experiment
 from esper_harness.errors import RunFailure
 from esper_harness.evaluation import evaluate
@@ -210,7 +210,7 @@ class Agent(nn.Module):
             x = x + torch.stack(outputs)  # the skip lets the heads learn before the memory has
         x = self.norm(x)
         chosen: list[Tensor] = []
-        facts, legal = [], obs.legal
+        facts, legal = [], obs.legal  # for each head: the choice's log-probability, the entropy and its maximum
 
         def choose(logits: Tensor) -> Tensor:
             """The next head. `legal` narrows with each choice, so every whole action is legal."""
@@ -278,14 +278,15 @@ def ppo_loss(
 ) -> tuple[Tensor, Tensor]:
     """The loss, and the statistics that STATS names. `counts` holds the steps in which each head was in use."""
     logratio = out.logprob.sum(-1) - old.logprob  # joint over the heads in use
-    ratio, steps = logratio.exp(), counts[0]
+    ratio, steps = logratio.exp(), counts[0]  # the op head is in use at every step
     policy = torch.max(-old.advantages * ratio, -old.advantages * ratio.clamp(1 - clip_coef, 1 + clip_coef))
     clipped = old.value + (out.value - old.value).clamp(-value_clip, value_clip)
     value = 0.5 * torch.max((out.value - old.returns).square(), (clipped - old.returns).square())
     clipfrac = ((ratio - 1).abs() > clip_coef).float()
     means = torch.stack([policy, value, -logratio, ratio - 1 - logratio, clipfrac]).sum((1, 2)) / steps
     entropy, max_entropy = torch.stack([out.entropy, out.max_entropy]).sum((1, 2)) / counts.clamp(min=1)
-    loss = means[0] + vf_coef * means[1] - (ent_coefs * entropy).sum()
+    policy_loss, value_loss = means[:2]
+    loss = policy_loss + vf_coef * value_loss - (ent_coefs * entropy).sum()
     return loss, torch.cat([means, entropy, max_entropy]).detach()
 
 
@@ -318,9 +319,9 @@ def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
     groups = parameter_groups(agent.to(device))
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
     scaler, ent_gains = machine.scaler(), torch.ones(len(HEADS))
+    learner = {"optimizer": optimizer, "scaler": scaler}
     if run.checkpoint:
-        optimizer.load_state_dict(run.checkpoint["optimizer"])
-        scaler.load_state_dict(run.checkpoint["scaler"] or scaler.state_dict())
+        load_state_dicts(learner, run.checkpoint)
         ent_gains = run.checkpoint["ent_gains"]
     policy: nn.Module = machine.compiled(agent)
     policy = DistributedDataParallel(policy, forward_sync_buffers=False)  # ddp
@@ -387,7 +388,8 @@ def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
         ratios, history = torch.ones_like(logprobs), []
         with run.profiling("update"):
             for _ in range(args.update_epochs):
-                # Each run of neighbouring environments is dealt out at random, one to each minibatch.
+                # Neighbours are dealt out at random, one to each minibatch, so that any number of ranks gets the same
+                # minibatches, and a group is spread over them. `order` is [sequences, minibatches].
                 dealt = torch.rand(args.num_envs // args.num_minibatches, args.num_minibatches, generator=generator)
                 dealt = dealt.chunk(world_size())[rank()]  # ddp
                 order = dealt.argsort(1) + args.num_minibatches * torch.arange(len(dealt))[:, None]
@@ -424,7 +426,7 @@ def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
         for i, head in enumerate(HEADS):
             if (most := metrics.pop(f"losses/max_entropy/{head}")) > 0:
                 share = metrics[f"losses/entropy_share/{head}"] = metrics[f"losses/head_entropy/{head}"] / most
-                if args.ent_target is not None and good:
+                if args.ent_target is not None and good:  # the coefficient grows while entropy is under its target
                     ent_gains[i] = (ent_gains[i] * math.exp(args.ent_target * ent_decay - share)).clamp(0.01, 100)
             metrics[f"charts/ent_coef/{head}"] = float(ent_coefs[i])
         health = {
@@ -453,8 +455,9 @@ def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
         if skipped_in_a_row >= args.max_skipped_updates:
             raise RunFailure(f"{skipped_in_a_row} updates in a row had non-finite gradients (--max-skipped-updates)")
         if good:
-            learner = {"optimizer": optimizer.state_dict(), "scaler": scaler.state_dict(), "ent_gains": ent_gains}
-            run.save(saved_agent(agent) | learner | {"skipped_steps": skipped_steps})
+            run.save(
+                saved_agent(agent) | state_dicts(learner) | {"ent_gains": ent_gains, "skipped_steps": skipped_steps}
+            )
     return agent
 
 
@@ -464,14 +467,20 @@ def load_controller(source: str | Path, sample: bool = False) -> AgentController
 
 
 @joined  # ddp
-def main(args: Args, blueprints: Mapping[str, Blueprint] = BLUEPRINTS, reward: Reward | None = None) -> None:
+def main(
+    args: Args, blueprints: Mapping[str, Blueprint] = BLUEPRINTS, reward: Reward | None = None, script: str = __file__
+) -> None:
+    """A caller with its own blueprints or reward passes its `__file__`, so that its runs are named and kept apart."""
+    if reward and args.rewards != RewardConfig():
+        raise UserError("this script has its own reward, so --reward-mode and its amounts would have no effect")
+
     def vet(state: State) -> None:
         if args.eval_only:
             load_controller(args.eval_only).act([state], None)
         elif args.init_from and not resumed_folder(args):
             load_agent(make_agent(args, growth_spec(state, observe)), load_checkpoint(args.init_from, needs="agent"))
 
-    with experiment(args, __file__, blueprints, vet) as (run, pool):
+    with experiment(args, script, blueprints, vet) as (run, pool):
         if args.eval_only:
             controller = load_controller(args.eval_only, args.eval_sampled)
         else:

@@ -1,10 +1,11 @@
-"""Versioned checkpoints: tensors and plain types, written atomically, with a checksum."""
+"""Versioned files. A checkpoint is tensors and plain types, written atomically, with a checksum."""
 
 import hashlib
 import io
+import json
 import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from esper_core import UserError
 from esper_harness.files import write_atomic
 
-__all__ = ["load_checkpoint"]
+__all__ = ["load_checkpoint", "load_state_dicts", "read_json", "state_dicts"]
 
 Checkpoint = dict[str, Any]
 # MIGRATIONS[n - 1] turns version n into n + 1, so adding one raises the version.
@@ -41,6 +42,25 @@ def check_version(path: Path, version: object, newest: int) -> int:
     if version > newest:
         raise UserError(f"{path} has format version {version}, newer than this Esper's {newest}; upgrade Esper")
     return version
+
+
+def read_json(path: Path, newest: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+    check_version(path, content.get("format_version") if isinstance(content, dict) else None, newest)
+    return content
+
+
+def state_dicts(parts: Mapping[str, Any]) -> Checkpoint:
+    return {name: part.state_dict() for name, part in parts.items()}
+
+
+def load_state_dicts(parts: Mapping[str, Any], checkpoint: Checkpoint) -> None:
+    for name, part in parts.items():
+        if checkpoint[name]:  # a scaler that was off saved nothing
+            part.load_state_dict(checkpoint[name])
 
 
 def find_checkpoint(name: str | Path) -> Path:

@@ -20,7 +20,7 @@ from esper_harness.hosts import load_builder, pick_slots
 from esper_harness.presets import EnvConfig, configure
 from esper_harness.settings import Experiment
 
-__all__: list[str] = []
+__all__ = ["task_id"]
 
 TASK_SETS = ("train", "tuning", "test")
 KIND, WEIGHTS, ORDER, VALIDATION, DROPOUT, SEEDS = range(6)  # a task's random streams

@@ -22,7 +22,7 @@ from esper_harness.settings import flatten
 from esper_harness.stats import estimate
 from esper_harness.telemetry import average, summarise
 
-__all__ = ["evaluate"]
+__all__ = ["evaluate", "read_rows"]
 
 Row = dict[str, Any]
 FIRST_COLUMNS = ("task", "accuracy", "twin_accuracy", "host_params", "final_params", "rent", "score", "kind")

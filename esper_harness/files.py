@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-__all__: list[str] = []
+__all__ = ["write_atomic"]
 
 
 @contextmanager

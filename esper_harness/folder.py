@@ -11,13 +11,13 @@ from typing import Any, BinaryIO
 
 import esper_core
 from esper_core import UserError
-from esper_harness.checkpoint import check_version
-from esper_harness.files import write_atomic
+from esper_harness.checkpoint import read_json
+from esper_harness.files import digest, write_atomic
 from esper_harness.hosts import host_file
 from esper_harness.presets import environment_name
 from esper_harness.settings import Alerts, Evaluation, Experiment, flag, flatten
 
-__all__: list[str] = []
+__all__ = ["read_record", "resumed_folder"]
 
 FOLDER_VERSION = 1
 PACKAGES = ("torch", "torchvision", "numpy", "tyro", "tensorboard")
@@ -39,12 +39,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     file = folder / "args.json"
     if not file.is_file():
         raise UserError(f"{folder} is not a run folder: it has no args.json")
-    try:
-        record = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{file} is damaged: {error}") from error
-    check_version(file, record.get("format_version") if isinstance(record, dict) else None, FOLDER_VERSION)
-    return record
+    return read_json(file, FOLDER_VERSION)
 
 
 def resumed_folder(args: Experiment) -> Path | None:
@@ -58,6 +53,8 @@ def settings_of(args: Experiment) -> dict[str, Any]:
     settings = flatten(args)
     settings["data"] = args.data and str(args.data.resolve())
     settings["host"] = args.host and f"{host_file(args.host)}:{args.host.rpartition(':')[2]}"
+    if settings.get("record"):
+        settings["record"] = str(Path(settings["record"]).resolve())
     if "recording" in settings:
         settings["recording"] = [str(Path(file).resolve()) for file in settings["recording"]]
     return settings
@@ -107,8 +104,14 @@ def claim_folder(args: Experiment, script: Path) -> tuple[Path, BinaryIO]:
 
 
 def write_record(folder: Path, args: Experiment, script: Path, environment: dict[str, Any]) -> None:
+    settings = settings_of(args)
+    recordings = {file: digest(Path(file).read_bytes()) for file in settings.get("recording", ())}
     if (folder / "args.json").exists():
-        saved, settings = read_record(folder), settings_of(args)
+        saved = read_record(folder)
+        if changed := [file for file, old in saved.get("recordings", {}).items() if recordings.get(file) != old]:
+            raise UserError(f"--resume: the recording {changed[0]} is not what it was when {folder} began")
+        if saved["script"] != script.stem:
+            print(f"warning: {saved['script']}.py began {folder}, and {script.name} continues it", file=sys.stderr)
         if changed := [name for name, value in saved["environment"].items() if environment.get(name) != value]:
             raise UserError(f"--resume: the environment's {changed[0]} is not what it was when {folder} began")
         if any(settings.get(name, old) != old for name, old in saved["args"].items() if name not in INCIDENTAL):
@@ -117,7 +120,8 @@ def write_record(folder: Path, args: Experiment, script: Path, environment: dict
     record = {
         "format_version": FOLDER_VERSION,
         "script": script.stem,
-        "args": settings_of(args),
+        "args": settings,
+        "recordings": recordings,
         "environment": environment,
         "versions": {"python": platform.python_version()} | {name: metadata.version(name) for name in PACKAGES},
     }

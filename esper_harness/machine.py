@@ -11,7 +11,7 @@ import torch
 
 from esper_core import UserError
 
-__all__ = ["Machine"]
+__all__ = ["Machine", "fetch"]
 
 Compiled = TypeVar("Compiled", bound=Callable[..., Any])
 

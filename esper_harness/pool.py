@@ -84,7 +84,10 @@ def serve(connection: Connection, config: EnvConfig) -> None:
 
 
 class Pool:
-    """Neighbouring environments, which share a task and cost much the same, go to different workers."""
+    """Neighbouring environments, which share a task and cost much the same, go to different workers.
+
+    `experiment` makes it. Scripts may rely on `play`, `num_envs` and `sample_state`.
+    """
 
     def __init__(self, world: World, num_envs: int, num_workers: int | None = None) -> None:
         self.world, self.config, self.num_envs = world, world.config, num_envs
@@ -101,6 +104,10 @@ class Pool:
             raise UserError(
                 f"a blueprint cannot be sent to the workers ({error}). Build it with a top-level function or class"
             ) from error
+
+    @property
+    def sample_state(self) -> State:
+        return self.world.sample_state
 
     def __enter__(self) -> Self:
         context = multiprocessing.get_context("spawn")

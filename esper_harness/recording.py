@@ -1,5 +1,6 @@
 """Recorded episodes: gzipped JSON lines of states and actions. Observations and rewards are computed on reading."""
 
+import copy
 import gzip
 import json
 import zlib
@@ -17,11 +18,12 @@ from esper_harness.checkpoint import check_version
 from esper_harness.env import task_id
 from esper_harness.features import Observe
 from esper_harness.files import atomic
-from esper_harness.folder import resumed_folder
+from esper_harness.folder import read_record, resumed_folder
 from esper_harness.pool import Episode, Pool
+from esper_harness.presets import environment_name
 from esper_harness.ranks import gather, patient_group, share_out
 from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, check_writable
+from esper_harness.settings import Count, Experiment, check_writable, flag
 from esper_harness.vector import Obs, Spec, encode, episode_rewards, growth_spec
 
 __all__ = ["Recording", "Transitions", "load_transitions", "read_recording", "record"]
@@ -40,8 +42,10 @@ class Recording:
 
     def check(self, args: Experiment) -> None:
         check_writable("--record", self.record)
-        if self.record and self.record.exists() and not resumed_folder(args):
-            raise UserError(f"--record: {self.record} exists already; delete it, or pick another name")
+        if self.record and self.record.exists():
+            folder = resumed_folder(args)  # a resumed run may write its own recording again
+            if not folder or read_record(folder)["args"].get("record") != str(self.record.resolve()):
+                raise UserError(f"--record: {self.record} exists already; delete it, or pick another name")
 
 
 def record(controller: Controller, options: Recording, run: Run, pool: Pool) -> None:
@@ -49,6 +53,7 @@ def record(controller: Controller, options: Recording, run: Run, pool: Pool) -> 
         return
     tasks = [task_id("train", run.args.seed, number) for number in range(options.record_episodes)]
     group, scores = patient_group(), []
+    controller = copy.deepcopy(controller)  # one that samples must reach the evaluation with its stream untouched
     header = {"format": "esper-recording", "format_version": RECORDING_VERSION, "episodes": len(tasks)}
     lines = [gzip.compress(json.dumps(header | {"environment": run.environment}).encode() + b"\n")]
     for mine in share_out(tasks, pool.num_envs):
@@ -76,7 +81,18 @@ def parse_state(raw: dict[str, Any]) -> State:
     return State(**raw | nested)
 
 
-def read_recording(path: Path) -> list[Episode]:
+def check_environment(path: Path, recorded: dict[str, Any], args: Experiment) -> None:
+    """Rent is part of the recorded states, and the other two decide what the learner is scored on."""
+    for name, value in (("env_id", environment_name(args)), ("epochs", args.epochs), ("rent", args.rent)):
+        if recorded[name] != value:
+            raise UserError(
+                f"--recording: {path} was made with {flag(name)} {recorded[name]}, and this run has {value}; "
+                "pass the environment's flags that it was recorded with"
+            )
+
+
+def read_recording(path: Path, args: Experiment | None = None) -> list[Episode]:
+    """With `args`, a recording of another environment is refused."""
     if not path.is_file():
         raise UserError(f"--recording: there is no file {path}")
     try:
@@ -86,6 +102,8 @@ def read_recording(path: Path) -> list[Episode]:
                 raise UserError(f"--recording: {path} is empty")
             header = json.loads(first)
             check_version(path, header["format_version"], RECORDING_VERSION)
+            if args:
+                check_environment(path, header["environment"], args)
             episodes = []
             for line in map(json.loads, file):
                 steps = {
@@ -114,15 +132,18 @@ class Transitions:
     tasks: Tensor  # [episodes]: equal where two episodes played the same task
 
 
-def load_transitions(paths: Sequence[Path], observe: Observe, reward: Reward | None = None) -> Transitions:
+def load_transitions(
+    paths: Sequence[Path], observe: Observe, reward: Reward | None = None, args: Experiment | None = None
+) -> Transitions:
     if not paths:
         raise UserError("--recording: name at least one file, made with --record")
     observations, actions, rewards, layouts = [], [], [], {}
     tasks: list[int] = []
     for path in paths:
-        episodes = read_recording(path)
+        episodes = read_recording(path, args)
         spec = growth_spec(episodes[0].states[0], observe)
-        layouts[len(episodes[0].actions), len(episodes[0].states[0].slots), spec.blueprints] = path
+        slots = tuple(place.name for place in episodes[0].states[0].places)
+        layouts[len(episodes[0].actions), slots, spec.blueprints] = path
         if len(layouts) > 1:
             raise UserError(
                 f"--recording: {' and '.join(map(str, layouts.values()))} differ in epochs, slots or blueprints"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-__all__: list[str] = []
+__all__ = ["estimate"]
 
 RESAMPLES = 4000
 

@@ -16,7 +16,18 @@ from esper_harness.pool import Episode, Pool
 from esper_harness.ranks import rank, world_size
 from esper_harness.telemetry import Finished, summarise
 
-__all__ = ["HEADS", "Finished", "GrowthEnvs", "Obs", "Spec", "Step", "VectorEnv", "flat_obs", "flat_spec"]
+__all__ = [
+    "HEADS",
+    "Finished",
+    "GrowthEnvs",
+    "Obs",
+    "Spec",
+    "Step",
+    "VectorEnv",
+    "flat_obs",
+    "flat_spec",
+    "growth_spec",
+]
 
 HEADS = ("op", "slot", "blueprint", "blend")
 # Initial logits of WAIT, GERMINATE, CULL and FOSSILIZE. An untrained controller then keeps what it has planted,
@@ -122,7 +133,7 @@ class GrowthEnvs:
         self.pool, self.seed, self.group_size, self.observe, self.reward = pool, seed, group_size, observe, reward
         self.total_envs, self.num_envs = num_envs, num_envs // world_size()
         self.first = rank() * self.num_envs
-        self.spec = growth_spec(pool.world.sample_state, observe)
+        self.spec = growth_spec(pool.sample_state, observe)
 
     def reset(self, steps_done: int) -> Obs:
         self.episodes_done = steps_done // self.pool.config.epochs

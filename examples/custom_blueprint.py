@@ -15,7 +15,8 @@ def dilated(width: int) -> nn.Module:
 
 
 def main(args: ppo.Args) -> None:
-    ppo.main(args, blueprints={**BLUEPRINTS, "cnn.dilated": Blueprint(dilated, kind="conv", receptive_field=5)})
+    blueprints = {**BLUEPRINTS, "cnn.dilated": Blueprint(dilated, kind="conv", receptive_field=5)}
+    ppo.main(args, blueprints, script=__file__)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Pay for accuracy, and charge for each seed instead of for its size. It takes the PPO script's flags.
+"""Pay for accuracy, and charge for each seed instead of for its size. It takes PPO's flags, but not the reward's.
 
 python examples/custom_reward.py
 """
@@ -17,7 +17,7 @@ def reward(before: State, action: Action, after: State) -> dict[str, float]:
 
 
 def main(args: ppo.Args) -> None:
-    ppo.main(args, reward=reward)
+    ppo.main(args, reward=reward, script=__file__)
 
 
 if __name__ == "__main__":

@@ -96,6 +96,22 @@ def test_a_newer_run_folder_is_refused(refused):
     shutil.copytree(V1 / "run", "run")
     Path("run/args.json").write_text(Path("run/args.json").read_text().replace('_version": 1', '_version": 9'))
     assert "args.json has format version 9" in refused(ppo, "--resume run", tiny=False)
+    assert "args.json has format version 9" in refused(baselines, "--policy schedule --plan-from run")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{", "is damaged"),
+        ("{}", "no format version"),
+        ('{"format_version": 1}', "is damaged"),
+        ('{"format_version": 2}', "version 2"),
+    ],
+)
+def test_bad_parameters_are_refused_by_name(refused, text, cause):
+    Path("params.json").write_text(text)
+    message = refused(baselines, "--params-from .")
+    assert "params.json" in message and cause in message
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from helpers import ROOT, TINY, TINY_PPO, curve, events, finish, rows, run, star
 import ppo_lstm_factored as ppo
 from esper_harness.checkpoint import load_checkpoint
 from esper_harness.cli import parse
+from esper_harness.folder import read_record
 from esper_harness.gym import GrowthEnv
 from esper_harness.settings import Experiment
 
@@ -77,6 +78,9 @@ def test_the_reward_example_logs_its_components(monkeypatch):
     example("custom_reward.py", monkeypatch, TINY, TINY_PPO, "--run-dir run")
     assert curve("run", "reward/planting") == pytest.approx([-0.1 * n for n in curve("run", "growth/germinations")])
     assert "reward/rent" not in events("run").Tags()["scalars"]
+    assert read_record(Path("run"))["script"] == "custom_reward" and Path("run/custom_reward.py").exists()
+    with pytest.raises(SystemExit, match="2"):
+        example("custom_reward.py", monkeypatch, TINY, TINY_PPO, "--reward-mode loss")
 
 
 def test_the_host_example_grows_under_a_pretrained_controller(capsys):

@@ -50,6 +50,35 @@ def test_a_recording_holds_training_tasks_and_is_paid_by_any_reward_later(refuse
     assert "exists already" in refused(ppo, "--record teacher.gz --run-dir new --resume auto")
 
 
+def test_a_resumed_run_rewrites_its_own_recording_and_no_other_file(refused, monkeypatch):
+    teach()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    Path("precious.gz").write_text("keep")
+    assert "exists already" in refused(baselines, "--resume ../teacher --record precious.gz", tiny=False)
+    run(baselines, "--resume ../teacher --record-episodes 3", tiny=False)
+    assert len(read_recording(Path("../teacher.gz"))) == 3
+    assert [file.read_text() for file in Path().iterdir()] == ["keep"]
+
+
+def test_recording_does_not_change_a_sampled_evaluation():
+    run(ppo, "--eval-sampled --run-dir plain")
+    run(ppo, "--eval-sampled --run-dir recorded --record ppo.gz --record-episodes 2")
+    assert rows("recorded") == rows("plain")
+
+
+@pytest.mark.parametrize("script", [bc, iql])
+def test_a_recording_of_another_environment_is_refused(script, refused):
+    teach()
+    for flags, recorded in (
+        ("--env-id cifar10", "--env-id shapes"),
+        ("--epochs 5", "--epochs 4"),
+        ("--rent 3", "--rent 2"),
+    ):
+        assert f"teacher.gz was made with {recorded}" in refused(script, SMALL, flags)
+    assert not Path("runs").exists()
+
+
 @pytest.mark.parametrize("script", [bc, iql])
 def test_an_offline_learner_resumes_to_the_same_weights(script, monkeypatch, refused):
     teach("--explore 0.5")
@@ -66,6 +95,8 @@ def test_an_offline_learner_resumes_to_the_same_weights(script, monkeypatch, ref
     assert "--recording can not change" in refused(script, "--resume cut --recording teacher.gz teacher.gz", tiny=False)
     run(script, "--resume cut", tiny=False)
     assert same(weights("cut"), weights("whole")) and rows("cut") == rows("whole")
+    run(baselines, "--resume teacher --record-episodes 6", tiny=False)
+    assert "teacher.gz is not what it was" in refused(script, "--resume cut", tiny=False)
 
 
 def test_iql_recovers_the_optimal_policy_of_a_tabular_problem_from_random_play():

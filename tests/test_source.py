@@ -15,6 +15,7 @@ HARNESS = sorted(f"esper_harness.{file.stem}" for file in ROOT.glob("esper_harne
 @pytest.mark.parametrize("script", ["bc_factored", "iql_factored"])
 def test_each_learner_has_the_same_agent(script):
     ours, theirs = importlib.import_module("ppo_lstm_factored"), importlib.import_module(script)
+    assert theirs.MASKED_LOGIT == ours.MASKED_LOGIT
     for name in ("layer", "pick", "Output", "Agent"):
         assert inspect.getsource(getattr(theirs, name)) == inspect.getsource(getattr(ours, name))
 
@@ -35,6 +36,16 @@ def test_a_module_has_no_mutable_state_no_private_torch_and_imports_one_way(name
             for imported in (f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names):
                 assert "._" not in imported and imported.split(".")[0] not in SCRIPTS
                 assert name != "esper_core" or not imported.startswith("esper")
+
+
+TEMPLATES = [*ROOT.glob("*_factored*.py"), ROOT / "heuristic_baseline.py", ROOT / "benchmarks/outside.py"]
+
+
+@pytest.mark.parametrize("file", sorted([*TEMPLATES, *ROOT.glob("examples/*.py")]), ids=lambda file: file.name)
+def test_a_file_that_users_copy_imports_only_public_names(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module in ("esper_core", *SCRIPTS, *HARNESS):
+            assert {alias.name for alias in node.names} <= set(importlib.import_module(node.module).__all__)
 
 
 def test_the_pretrained_controllers_are_small():
