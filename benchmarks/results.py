@@ -27,7 +27,7 @@ from esper_harness.policy import AGENT_KEYS
 from esper_harness.stats import Estimate
 
 ROOT = Path(__file__).resolve().parents[1]
-PPO, BASELINE = "ppo_lstm_factored", "heuristic_baseline"
+PPO, BASELINE, BC, IQL = "ppo_lstm_factored", "heuristic_baseline", "bc_factored", "iql_factored"
 SEEDS, TUNED = (1, 2, 3), ("lookup", "heuristic", "schedule")
 UNSEEN = "blind+offset thin+loud thin+faint faint+offset loud+offset blind+unnormalised"
 Row = Mapping[str, str]
@@ -71,9 +71,14 @@ def studies(args: Args) -> dict[str, Study]:
     pretrained = {"fashion_controller": learned["ppo/1"]}
     variants = {"default": "", "feed_forward": "--feed-forward", "no_groups": "--group-size 1"}
     variants |= {f"reward_{mode}": f"--reward-mode {mode}" for mode in ("shaped", "sparse", "loss")}
+    variants["from_clone"] = f"--init-from {runs}/cloning/clone"
+    held_out = f"{fashion} --eval-seed 9091 --eval-episodes 300"
+    short = f"{fashion} --eval-split tuning --eval-episodes 48 --total-timesteps 6144"
+    teacher, noisy, random = (f"{runs}/{name}.jsonl.gz" for name in ("teacher", "noisy", "random"))
+    record = "--record-episodes 300 --record"
     return {
         "headline": Study(
-            f"{fashion} --eval-seed 4242 --eval-episodes 300",
+            held_out,
             "lookup",
             {f"ppo/{seed}": PPO + " --controls" * (seed == 1) for seed in SEEDS}
             | {name: f"{BASELINE} --policy {name} --tune-episodes 1920" for name in TUNED}
@@ -83,10 +88,24 @@ def studies(args: Args) -> dict[str, Study]:
         "shapes": Study("", "heuristic_untuned", {"ppo": PPO} | untuned),
         "unseen": Study(f"{fashion} --eval-seed 1 --eval-episodes 72 --host-kinds {UNSEEN}", "lookup", learned | tuned),
         "longer": Study(f"{fashion} --eval-seed 2 --eval-episodes 36 --host-batches 20", "lookup", learned | tuned),
+        "cloning": Study(
+            held_out,
+            "teacher",
+            {"teacher": f"{tuned['heuristic']} {record} {teacher}", "clone": f"{BC} --recording {teacher}"},
+        ),
+        "offline": Study(
+            held_out,
+            "noisy_heuristic",
+            {
+                "noisy_heuristic": f"{tuned['heuristic']} --explore 0.2 {record} {noisy}",
+                "random": f"{untuned['random']} {record} {random}",
+                "iql": f"{IQL} --recording {noisy} {random}",
+            },
+        ),
         "ablations": Study(
-            f"{fashion} --eval-split tuning --eval-episodes 72 --total-timesteps 7680",
+            short,
             "default",
-            {f"{name}/101": f"{PPO} {flags}" for name, flags in variants.items()},
+            {f"{name}/{seed}": f"{PPO} {flags}" for name, flags in variants.items() for seed in (101, 102)},
         ),
         "own_host": Study(
             f"{fashion} --host {own_host} --host-lr 0.014 --eval-episodes 24",
