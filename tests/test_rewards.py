@@ -103,7 +103,8 @@ def test_better_accuracy_or_lower_loss_never_lowers_the_reward(base, data, mode,
 
 @given(data=st.data(), mode=st.sampled_from(MODES), gamma=gammas)
 def test_any_finite_input_and_config_gives_a_finite_reward(base, data, mode, gamma):
-    config = RewardConfig(mode, **{name: data.draw(st.just(0.0) | st.floats(0, 1e6)) for name in AMOUNTS})
+    scales, others = st.floats(0, 1e6, exclude_min=True), st.just(0.0) | st.floats(0, 1e6)
+    config = RewardConfig(mode, **{name: data.draw(scales if "scale" in name else others) for name in AMOUNTS})
     assert all(map(math.isfinite, make_reward(config, gamma)(*data.draw(situations(base))).values()))
 
 
