@@ -56,6 +56,8 @@ class Result:
     @property
     def settings(self) -> dict[str, Any]:
         kept = {k: v for k, v in self.record["args"].items() if k != "seed" and k not in INCIDENTAL}
+        if kept.get("eval_only") and kept["exp_name"]:  # under one name, checkpoints are seeds of one controller
+            kept["eval_only"] = True
         return {"script": self.record["script"]} | kept
 
 

@@ -119,3 +119,10 @@ def test_compare_runs_groups_by_settings_pairs_tasks_and_draws(capsys, refused):
     for name, flags, cause in (("e", "--eval-seed 1", "--eval-seed"), ("f", "--rent 1", "differ in rent")):
         run(baselines, "--eval-episodes 4 --policy none --run-dir", name, flags)
         assert cause in refused(compare_runs, "a", name, tiny=False)
+
+
+def test_evaluations_of_several_checkpoints_under_one_name_are_seeds_of_one_group():
+    for seed, checkpoint in enumerate(("shapes", "fashion-mnist")):
+        run(ppo, f"--eval-only {checkpoint} --exp-name learned --seed {seed} --run-dir {seed}")
+    run(compare_runs, "0 1", tiny=False)
+    assert {(row["group"], row["seeds"]) for row in rows(".", "comparison.csv")} == {("learned", "2")}
