@@ -23,7 +23,6 @@ from esper_harness.hosts import host_file
 __all__: list[str] = []
 
 TRAINING_FLOPS_FACTOR = 3  # a backward pass costs two forward passes
-TRAINING_CODE = ("data.py", "env.py", "governor.py", "grower.py", "machine.py", "scoring.py")
 
 
 def count_flops(module: nn.Module, x: Tensor) -> float:
@@ -113,7 +112,7 @@ class Scorer:
         classes = {type(module) for module in host.modules() if not type(module).__module__.startswith("torch.")}
         methods = [inspect.unwrap(f) for c in classes for f in vars(c).values() if inspect.isfunction(f)]
         files = {Path(method.__code__.co_filename) for method in methods} | {Path(core.__file__)}
-        files |= {Path(__file__).with_name(name) for name in TRAINING_CODE}
+        files |= set(Path(__file__).parent.glob("*.py"))
         if config.host:  # with the helper functions that it may import from its neighbours
             files |= {host_file(config.host), *imported_neighbours(host_file(config.host))}
         code = sorted(file.read_bytes() for file in files if file.is_file())

@@ -1,0 +1,61 @@
+"""Describe the public names, parameters and flags, as `samples/*/surface.json` holds them for each release."""
+
+import dataclasses
+import enum
+import importlib
+import inspect
+from pathlib import Path
+
+from esper_harness.settings import flatten
+
+ROOT = Path(importlib.import_module("esper_core").__file__).parent
+# The methods and attributes that the released scripts, examples and docs use.
+MEMBERS = {
+    "AgentController": "act",
+    "Episode": "validation_score",
+    "Experiment": "check",
+    "Grower": "act step end_epoch",
+    "GrownModel": "forward measure params",
+    "GrowthEnv": "reset step action_masks",
+    "GrowthEnvs": "reset step",
+    "Heuristic": "act decide",
+    "Machine": "device autocast scaler compiled claim_process synchronize",
+    "Normalizer": "moments update forward",
+    "Obs": "apply",
+    "Pool": "play sample_state",
+    "Recording": "check",
+    "Run": "say progress advance log scalars events save profiling",
+    "Spec": "sizes",
+    "State": "done",
+}
+
+
+def parameters(function):
+    """Each parameter as [name, whether it can be passed by position, whether it is required]."""
+    found = inspect.signature(function).parameters.values()
+    return [[p.name, p.kind != p.KEYWORD_ONLY, p.default is p.empty] for p in found]
+
+
+def describe(name, value):
+    if inspect.isclass(value) and issubclass(value, enum.Enum):
+        return {"values": {member.name: member.value for member in value}}
+    if isinstance(value, tuple):
+        return {"values": dict(enumerate(value))}
+    if name == "BLUEPRINTS":
+        return {"values": {i: [key, b.kind, b.receptive_field] for i, (key, b) in enumerate(value.items())}}
+    if inspect.isfunction(value):
+        return {"calls": {"": parameters(value)}}
+    if not inspect.isclass(value) or issubclass(value, Exception):
+        return {}
+    members = {member: getattr(value, member) for member in MEMBERS.get(name, "").split()}
+    calls = {member: parameters(method) if callable(method) else [] for member, method in members.items()}
+    about = {"calls": {"": parameters(value)} | calls}
+    if dataclasses.is_dataclass(value) and not any(required for *_, required in parameters(value)):
+        about["defaults"] = flatten(value())
+    return about
+
+
+def surface():
+    files = [*ROOT.glob("*.py"), *ROOT.glob("esper_harness/[a-z]*.py")]
+    modules = [importlib.import_module(".".join(f.relative_to(ROOT).with_suffix("").parts)) for f in sorted(files)]
+    return {f"{m.__name__}.{name}": describe(name, getattr(m, name)) for m in modules for name in m.__all__}

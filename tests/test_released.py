@@ -1,0 +1,104 @@
+"""Programs written against a release keep working. `samples/` holds what each release offered, and what it did."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import SAMPLES, TINY, TINY_PPO, finish, rows, run, start, words
+from surface import surface
+
+import heuristic_baseline as baselines
+import ppo_lstm_factored as ppo
+from esper_harness.features import observe
+from esper_harness.recording import read_recording
+
+V1 = SAMPLES / "v1"
+# One process for all of them, since each would spend seconds on importing torch.
+RUN_ALL = """
+import json, runpy, sys
+for command in json.loads(sys.argv[1]):
+    sys.argv = command
+    runpy.run_path(command[0], run_name="__main__")
+"""
+
+
+def stored(name):
+    return json.loads((V1 / name).read_text())
+
+
+def test_every_released_name_parameter_flag_and_default_is_still_offered():
+    today = json.loads(json.dumps(surface()))
+    for name, then in stored("surface.json").items():
+        now = today[name]
+        assert now.get("values") == then.get("values"), name
+        assert now.get("defaults", {}).items() >= then.get("defaults", {}).items(), name
+        for call, old in then.get("calls", {}).items():
+            new = now["calls"][call]
+            positional = [parameter for parameter, by_position, _ in old if by_position]
+            assert [p for p, by_position, _ in new if by_position][: len(positional)] == positional, (name, call)
+            assert {p for p, *_ in new} >= {p for p, *_ in old}, (name, call)
+            assert {p for p, _, required in new if required} <= {p for p, _, required in old if required}, (name, call)
+
+
+@pytest.fixture
+def copies():
+    zipfile.ZipFile(V1 / "programs.zip").extractall()
+
+
+def test_a_copy_of_the_released_ppo_script_trains_with_workers_and_the_new_script_extends_its_run(copies):
+    Path("ppo_lstm_factored.py").rename("mine.py")
+    finish(start("mine.py", TINY, TINY_PPO, "--num-workers 2 --run-dir run --export model.pt2 --controls"))
+    run(ppo, "--run-dir today --controls")
+    assert [row["plan"] for row in rows("run")] == [row["plan"] for row in rows("today")]
+    run(ppo, "--resume run --total-timesteps 48 --num-workers 0", tiny=False)
+    assert ppo.load_checkpoint("run")["step"] == 48
+
+
+def test_copies_of_the_other_released_scripts_and_examples_run(copies):
+    offline = "--recording teacher.gz --hidden-size 8 --batch-episodes 2 --total-timesteps 1"
+    commands = [
+        words("heuristic_baseline.py", TINY, "--run-dir a --record teacher.gz --record-episodes 4"),
+        words("bc_factored.py", TINY, offline, "--run-dir b"),
+        words("iql_factored.py", TINY, offline, "--run-dir c"),
+        words("ppo_lstm_factored_ddp.py", TINY, TINY_PPO, "--run-dir d"),
+        words("ppo_lstm_factored_ddp.py --resume d --total-timesteps 48 --ddp-timeout 9 --eval-sampled"),
+        words("examples/custom_reward.py", TINY, TINY_PPO, "--run-dir e"),
+        words("examples/custom_blueprint.py", TINY, "--total-timesteps 16 --init-from shapes --run-dir f"),
+        words("compare_runs.py a b c d e f"),
+        words("examples/own_loop.py"),
+    ]
+    Path("all.py").write_text(
+        f"import sys\nsys.path.append('examples')\nsys.argv[1:] = [{json.dumps(commands)!r}]{RUN_ALL}"
+    )
+    last = finish(start("all.py")).splitlines()[-1]
+    assert last.startswith("epoch 16") and "cnn." in last
+    assert len({row["group"] for row in rows(".", "comparison.csv")}) == 6
+
+
+@pytest.mark.parametrize("name", ["shapes", "fashion-mnist"])
+def test_a_released_controller_acts_as_it_did(name):
+    for episode in read_recording(V1 / f"actions_{name}.jsonl.gz"):
+        controller, memory = ppo.load_controller(name), None
+        for state, action in zip(episode.states, episode.actions, strict=False):
+            chosen, memory = controller.act([state], memory)
+            assert chosen == [action]
+        assert len(set(episode.actions)) > 1
+
+
+def test_the_released_observation_is_frozen():
+    seen = observe(read_recording(V1 / "actions_shapes.jsonl.gz")[0].states[5])
+    scalars, slots, options = stored("observation.json")
+    for now, then in zip([seen.scalars, *seen.slots, *seen.options[0]], [scalars, *slots, *options], strict=True):
+        assert list(now) == list(then) and now == pytest.approx(then)
+
+
+@pytest.mark.parametrize(("flags", "expected"), stored("scores.json").items(), ids=["sgd", "adamw", "text"])
+def test_the_released_environments_give_the_scores_that_they_gave(flags, expected):
+    Path("a.txt").write_text("to be or not to be, that is the question. " * 200)
+    run(baselines, flags, "--no-cuda --run-dir run", tiny=False)
+    # Another processor's rounding may move a few samples across a class boundary.
+    tolerances = {"accuracy": 0.5, "twin_accuracy": 0.5, "score": 0.5, "validation_score": 1.0}
+    for now, then in zip(rows("run"), expected, strict=True):
+        for column, value in then.items():
+            assert float(now[column]) == pytest.approx(value, abs=tolerances.get(column, 2e-3)), column
