@@ -5,6 +5,7 @@ python bc_factored.py --recording teacher.jsonl.gz
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -53,6 +54,14 @@ class Args(Experiment):
     """the width of the agent's layers and memory"""
     lstm_layers: Count = 1
     """stacked LSTM cells"""
+
+    first_flags = ("recording", "total_timesteps")  # --help lists them first
+    input_flags = ("recording",)  # files that must stay the same in a resumed run
+
+    def idle_flags(self) -> Iterator[tuple[str, str]]:
+        yield from Experiment.idle_flags(self)
+        yield "alert_entropy alert_kl alert_ratio alert_value_spread alert_lstm_saturation", "outside PPO"
+        yield "alert_detail_updates", "outside PPO"
 
 
 def layer(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:

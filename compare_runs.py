@@ -24,7 +24,7 @@ from esper_harness import plots
 from esper_harness.cli import cli
 from esper_harness.evaluation import CONTROLS, read_rows
 from esper_harness.files import write_atomic
-from esper_harness.folder import INCIDENTAL, read_record
+from esper_harness.folder import read_record
 from esper_harness.settings import check_writable
 from esper_harness.stats import estimate
 
@@ -40,7 +40,7 @@ class Args:
     runs: tyro.conf.Positional[tuple[Path, ...]] = ()
     """finished run folders"""
     reference: str | None = None
-    """the group that differences are taken from: its label, or a part of it (None: the best-scoring group)"""
+    """the group that differences are taken from: its label, or a part of it; None is the best one"""
     csv: Path = Path("comparison.csv")
     """where the table goes, with a row for each group and kind of host"""
     figure: Path = Path("comparison.png")
@@ -55,10 +55,15 @@ class Result:
 
     @property
     def settings(self) -> dict[str, Any]:
-        kept = {k: v for k, v in self.record["args"].items() if k != "seed" and k not in INCIDENTAL}
+        kept = {k: v for k, v in self.record["args"].items() if k != "seed" and k not in self.record["incidental"]}
         if kept.get("eval_only") and kept["exp_name"]:  # under one name, checkpoints are seeds of one controller
             kept["eval_only"] = True
-        return {"script": self.record["script"]} | kept
+        return {"script": self.record["script"]} | kept | self.rules
+
+    @property
+    def rules(self) -> dict[str, Any]:
+        """As they were in force, whether a flag or the script set them."""
+        return self.record["environment"]["rules"]
 
 
 Groups = dict[str, list[Result]]
@@ -74,11 +79,12 @@ def load(folders: Sequence[Path]) -> list[Result]:
     first, *others = results = [Result(folder, read_record(folder), read_rows(folder)) for folder in unique]
     for other in others:
         ours, theirs = first.record["environment"], other.record["environment"]
-        changed = [name for name in ours if ours[name] != theirs.get(name)]
+        names = [name for name in ours | theirs if name != "rules" and ours.get(name) != theirs.get(name)]
+        changed = [f"{name} ({ours.get(name)} and {theirs.get(name)})" for name in names]
         if changed or [row["task"] for row in first.rows] != [row["task"] for row in other.rows]:
             cause = ", ".join(changed) or "--eval-seed, --eval-split or --eval-episodes"
             raise UserError(
-                f"{first.folder} and {other.folder} have different evaluation tasks: they differ in {cause}"
+                f"{first.folder} and {other.folder} have different evaluation tasks or scores: they differ in {cause}"
             )
     return results
 
@@ -150,7 +156,7 @@ def to_text(table: Sequence[dict[str, Any]], reference: str) -> str:
     width = max(len(row["group"]) for row in table) + 2
     for kind in dict.fromkeys(row["kind"] for row in table):
         rows = [row for row in table if row["kind"] == kind]
-        head = f"{'score':<25}{'paired difference':<25}{'accuracy':>8}{'params':>11}{'train GFLOPs':>14}  by seed"
+        head = f"{'score':<25}{'paired difference':<25}{'metric':>8}{'params':>11}{'train GFLOPs':>14}  by seed"
         lines += ["", f"{kind} hosts, {rows[0]['tasks']} tasks", " " * width + head]
         for row in rows:
             lines.append(
@@ -160,6 +166,15 @@ def to_text(table: Sequence[dict[str, Any]], reference: str) -> str:
             if kind == "all" and "scratch_score" in row:
                 lines += [f"{'':<{width}}{row[name]!s:<25}control: {text}" for name, text in CONTROLS if name in row]
     return "\n".join(lines)
+
+
+def rule_differences(groups: Groups) -> str:
+    rules = {label: members[0].rules for label, members in groups.items()}
+    first, *others = rules.values()
+    lines = []
+    for name in (name for name in first if any(other[name] != first[name] for other in others)):
+        lines.append(f"{name}: " + "; ".join(f"{own[name]} in {label}" for label, own in rules.items()))
+    return "\n".join(["\n\nThe groups played by different rules", *lines]) if lines else ""
 
 
 def to_csv(table: Sequence[dict[str, Any]]) -> str:
@@ -201,7 +216,7 @@ def main(args: Args) -> None:
     groups = group(load(args.runs))
     reference = choose_reference(groups, args.reference)
     table = summarise(groups, reference)
-    print(to_text(table, reference))
+    print(to_text(table, reference) + rule_differences(groups))
     write_atomic(args.csv, to_csv(table))
     curves = {label: [read_curve(result.folder) for result in members] for label, members in groups.items()}
     sizes = {label: (column(members, "final_params"), column(members, "accuracy")) for label, members in groups.items()}

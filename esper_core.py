@@ -1,18 +1,22 @@
 """The rules of growth: contracts, blueprints, the seed slot and its gates, hosts and rewards.
 
-A host trains on a task. After each epoch a controller may plant a seed in one of the host's slots, remove a seed, or
-make one permanent. Accuracies, contributions and rent are in percentage points throughout.
+A host trains on a task. Before each epoch a controller may plant a seed in one of the host's slots, remove a seed, or
+make one permanent. Metrics, contributions and rent are in points throughout; for an accuracy, percentage points.
 """
 
 import functools
+import inspect
+import itertools
+import json
 import math
-from collections import OrderedDict
+import re
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from enum import IntEnum
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -21,9 +25,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 __all__ = [
-    "BLENDS", "BLUEPRINTS", "KINDS", "WAIT", "Action", "Blueprint", "BlueprintState", "Controller", "GrownModel", "Op",
-    "Place", "Residual", "Reward", "RewardConfig", "Rules", "SlotState", "Stage", "State", "UserError", "derive_seed",
-    "is_ransomware", "make_reward",
+    "BLENDS", "BLUEPRINTS", "KINDS", "WAIT", "Action", "Batch", "Batches", "Blueprint", "BlueprintState", "Blueprints",
+    "Controller", "GrownModel", "Op", "Place", "Prices", "Residual", "Reward", "RewardConfig", "Rules", "SlotState",
+    "Stage", "State", "Usage", "UserError", "derive_seed", "is_ransomware", "make_reward",
 ]  # fmt: skip
 
 # ---------------------------------------------------------------------------------------------------------- contracts
@@ -31,6 +35,18 @@ __all__ = [
 
 class UserError(Exception):
     """A mistake in a flag, a file or a model. The message names it; scripts exit with status 2."""
+
+
+@dataclass(frozen=True, slots=True)
+class Range:
+    """The values that a numeric flag accepts."""
+
+    low: float
+    high: float
+    wording: str
+
+
+NotNegative = Annotated[float, Range(0, math.inf, "0 or more")]
 
 
 class Op(IntEnum):
@@ -60,6 +76,16 @@ class Action(NamedTuple):
     blueprint: int = 0
     blend: int = 0
 
+    def because(self, why: str) -> "Action":
+        """An equal action, with a reason that goes into the lifecycle's events."""
+        explained = ExplainedAction(*self)
+        explained.why = why
+        return explained
+
+
+class ExplainedAction(Action):
+    why: str
+
 
 WAIT = Action(Op.WAIT)
 BLENDS = ("linear", "sigmoid", "gated")
@@ -78,8 +104,10 @@ class Rules:
     blending_epochs: int = 3  # G3
     min_contribution_points: float = 0.5  # G5
     min_cull_age: int = 2  # a younger seed has never been measured, so there is nothing to judge it by
-    stage_limit_epochs: int = 5  # a live seed that stays this long in one stage is culled
+    stage_limit_epochs: int = 5  # a live seed that stays this long in one stage is culled; 0 sets no limit
     embargo_epochs: int = 2
+    incubation_steps: int = 24  # in each epoch. Incubation has no feedback, so a seed's output grows with every step
+    cull_harmful: bool = False  # after the last epoch, remove any seed without which the model is better
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +131,11 @@ class SlotState:
     gain_since_germination: float = 0.0
     gain_since_blending: float = 0.0
 
+    @staticmethod
+    def from_dict(raw: Mapping[str, Any]) -> "SlotState":
+        stages: dict[str, Any] = {key: Stage(raw[key]) for key in ("stage", "previous_stage")}
+        return SlotState(**{**raw, **stages})
+
 
 @dataclass(frozen=True, slots=True)
 class Place:
@@ -120,6 +153,7 @@ class Place:
     log_gain: float = 0.0  # `log_scale` less the previous place's
     offset: float = 0.0  # their mean over their standard deviation
     dead_share: float = 0.0  # the share of channels that never vary
+    layout: str = ""  # "vector", "tokens", "map1d" or "map2d"
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +163,8 @@ class BlueprintState:
     receptive_field: int
     failure_penalty: float  # rises by 1 with each cull, then decays
     rent_points: tuple[float, ...]  # what planting it would add, for each slot
+    compute_rent_points: tuple[float, ...] = ()  # the part of that which is for FLOPs, if the seed stays to the end
+    flops_share: tuple[float, ...] = ()  # what it would add to a training step's FLOPs, over the twin's
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,23 +175,60 @@ class State:
     epochs: int
     train_loss: float
     val_loss: float
-    val_accuracy: float
+    val_accuracy: float  # the metric, whatever it is; so are the other accuracies
     start_loss: float
     start_accuracy: float
     loss_history: tuple[float, ...]  # validation, the last few epochs before this one, oldest first
     accuracy_history: tuple[float, ...]
     plateau_epochs: int
     stabilised: bool
-    rent_points: float
+    rent_points: float  # all charges so far
     rollbacks: int
     slots: tuple[SlotState, ...]
     places: tuple[Place, ...]
     blueprints: tuple[BlueprintState, ...]
     legal: tuple[Action, ...]
+    metric: str = "accuracy"  # its name
+    compute_rent_points: float = 0.0  # the part of `rent_points` that is for FLOPs
+    train_flops: float = 0.0  # so far
+    twin_flops: float = 0.0  # what the host alone would have spent so far
 
     @property
     def done(self) -> bool:
         return self.epoch >= self.epochs
+
+    @property
+    def validation_score(self) -> float:
+        """The score before the twin's metric is taken off. It depends on no reward."""
+        return self.val_accuracy - self.rent_points
+
+    @staticmethod
+    def from_dict(raw: Mapping[str, Any]) -> "State":
+        """The reverse of `asdict`, also after a trip through JSON."""
+
+        def with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+
+        nested: dict[str, Any] = {
+            "slots": tuple(map(SlotState.from_dict, raw["slots"])),
+            "places": tuple(Place(**place) for place in raw["places"]),
+            "blueprints": tuple(BlueprintState(**with_tuples(blueprint)) for blueprint in raw["blueprints"]),
+            "legal": tuple(map(Action._make, raw["legal"])),
+        }
+        return State(**with_tuples(raw) | nested)
+
+
+@dataclass(slots=True)
+class Episode:
+    task: int
+    states: list[State]  # one more than there are actions
+    actions: list[Action] = field(default_factory=list)
+    kind: str = ""  # of host: for reports, never for controllers
+    events: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def validation_score(self) -> float:
+        return self.states[-1].validation_score
 
 
 class Controller(Protocol):
@@ -163,8 +236,37 @@ class Controller(Protocol):
         """One legal action for each of several episodes in step. `memory` is None when they begin."""
 
 
-def rent(price: float, params: int, host_params: int) -> float:
-    return price * math.log2(params / host_params)
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What a model takes, beside what its never-grown twin takes."""
+
+    params: int
+    twin_params: int
+    train_flops: float  # over the whole episode
+    twin_train_flops: float
+    inference_flops: float  # for one sample
+    twin_inference_flops: float
+
+
+@dataclass(frozen=True, slots=True)
+class Prices:
+    """The one definition of the score. Override `charge` to score by another cost."""
+
+    rent: float = 2.0
+    compute_rent: float = 0.0
+
+    def charge(self, usage: Usage) -> float:
+        """In points. States, offers, rewards, controls and the final score all call this."""
+        size = math.log2(usage.params / usage.twin_params)
+        compute = math.log2(max(usage.train_flops, 1) / max(usage.twin_train_flops, 1))
+        return self.rent * size + self.compute_rent * compute
+
+    def compute_charge(self, usage: Usage) -> float:
+        """The part of the charge that is due to training FLOPs."""
+        return self.charge(usage) - self.charge(replace(usage, train_flops=usage.twin_train_flops))
+
+    def score(self, metric: float, twin_metric: float, usage: Usage) -> float:
+        return metric - twin_metric - self.charge(usage)
 
 
 def count_params(module: nn.Module) -> int:
@@ -208,6 +310,24 @@ class Blueprint:
     build: Callable[[int], nn.Module]
     kind: str  # one of KINDS
     receptive_field: int = 1  # how many neighbouring positions it can tell apart, along one side
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """A blueprint whose seed is added to the slot's tensor. Its last layer is zero, so planting it changes nothing.
+
+    `build(site)` makes a module that maps (source, positions) to [batch, *positions, width]. The source is the slot's
+    tensor, or for a bypass the input of the block before the slot, with its features last.
+    """
+
+    build: Callable[["Site"], nn.Module]
+    fits: Callable[["Site"], bool]
+    kind: str
+    receptive_field: int = 1
+    bypass: bool = False
+
+
+Blueprints = Mapping[str, Blueprint | Branch]
 
 
 class Residual(nn.Sequential):
@@ -296,12 +416,6 @@ BLUEPRINTS: Mapping[str, Blueprint] = MappingProxyType(
 )
 
 
-@functools.cache
-def blueprint_params(blueprint: Blueprint, width: int) -> int:
-    with random_stream(0):
-        return count_params(blueprint.build(width))
-
-
 # ---------------------------------------------------------------------------------------------------- slot and gates
 
 
@@ -315,15 +429,29 @@ def is_hacking(slot: SlotState) -> bool:
     return (slot.contribution_points or 0) > max(1, 5 * slot.gain_since_blending)
 
 
+class Gate(NamedTuple):
+    passes: Callable[[SlotState, Rules], bool]
+    why: str  # formatted with the slot's state
+
+
 # G0 needs the whole model: see `GrownModel.fitting`.
-GATES: Mapping[str, Callable[[SlotState, Rules], bool]] = MappingProxyType(
+GATES = MappingProxyType(
     {
-        "G1": lambda s, r: s.output_is_sound,
-        "G2": lambda s, r: s.epochs_in_stage >= r.training_epochs and (s.gradient_ratio or 0) >= r.min_gradient_ratio,
-        "G3": lambda s, r: s.alpha >= 1,
-        "G4": lambda s, r: s.contribution_points is not None and math.isfinite(s.contribution_points),
-        "G5": lambda s, r: (s.contribution_points or 0) >= r.min_contribution_points and not is_ransomware(s),
-        "embargo": lambda s, r: s.embargo_left == 0,
+        "G1": Gate(lambda s, r: s.output_is_sound, "its output is finite and has the slot's shape"),
+        "G2": Gate(
+            lambda s, r: s.epochs_in_stage >= r.training_epochs and (s.gradient_ratio or 0) >= r.min_gradient_ratio,
+            "its {0.epochs_in_stage} epochs of incubation and its gradient are enough",
+        ),
+        "G3": Gate(lambda s, r: s.alpha >= 1, "alpha has reached 1"),
+        "G4": Gate(
+            lambda s, r: s.contribution_points is not None and math.isfinite(s.contribution_points),
+            "its contribution was measured at {0.contribution_points:+.2f}",
+        ),
+        "G5": Gate(
+            lambda s, r: (s.contribution_points or 0) >= r.min_contribution_points and not is_ransomware(s),
+            "it contributes enough",
+        ),
+        "embargo": Gate(lambda s, r: s.embargo_left == 0, "the embargo is over"),
     }
 )
 # The steps that a slot takes by itself: stage -> (the next stage, the gates on the way).
@@ -358,142 +486,325 @@ class StraightThrough(torch.autograd.Function):
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
-    """A place, and how the host lays out its tensor there."""
+class Layout:
+    """How a host arranges one tensor."""
 
-    place: Place
-    shape: tuple[int, ...]  # one sample, as a seed sees it
+    kind: str  # as `Place.layout`
     batch_axis: int
     feature_axis: int
-    channels_last: bool
-    device: torch.device
-    dtype: torch.dtype  # of the host's weights, and so of its seeds'
+    width: int
+    positions: tuple[int, ...]
+
+    def to_grid(self, x: Tensor) -> Tensor:
+        """[batch, *positions, width], as a `Branch` sees it."""
+        return x.movedim((self.batch_axis, self.feature_axis), (0, -1))
+
+    def from_grid(self, grid: Tensor) -> Tensor:
+        return grid.movedim((0, -1), (self.batch_axis, self.feature_axis))
 
     def to_seed(self, x: Tensor) -> Tensor:
+        """As a `Blueprint`'s seed sees it."""
         axes, wanted = (self.batch_axis, self.feature_axis), (0, 1 if x.ndim == 4 else x.ndim - 1)
         x = x if axes == wanted else x.movedim(axes, wanted)
         return x[:, None] if x.ndim == 2 else x
 
-    def to_host(self, y: Tensor, ndim: int) -> Tensor:
-        y = y[:, 0] if ndim == 2 else y
-        axes, wanted = (0, 1 if ndim == 4 else ndim - 1), (self.batch_axis, self.feature_axis)
+    def from_seed(self, y: Tensor) -> Tensor:
+        y = y[:, 0] if self.kind == "vector" else y
+        axes, wanted = (0, 1 if y.ndim == 4 else y.ndim - 1), (self.batch_axis, self.feature_axis)
         return y if axes == wanted else y.movedim(axes, wanted)
+
+    def noise(self, samples: int) -> Tensor:
+        return self.from_grid(torch.randn(samples, *self.positions, self.width))
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """All that a slot knows of its host. Modules go by name, so a saved seed can be put back with no example batch."""
+
+    place: Place
+    layout: Layout
+    holder: str  # the layer that has the slot as a child. A container would run it, or count it among its layers
+    source: str | None  # the module whose input a bypass reads, if there is one
+    source_layout: Layout | None
+    channels_last: bool
+    masked: bool  # the host may use masks or caches, which a seed that mixes tokens knows nothing of
+    causal: bool  # a position may have to stay blind to later ones
+
+    @property
+    def key(self) -> str:
+        """The slot's name in its holder."""
+        return "seed_" + self.place.name.replace(".", "_")
+
+    @property
+    def path(self) -> str:
+        """The slot's name in the host."""
+        return f"{self.holder}.{self.key}".removeprefix(".")
+
+    @staticmethod
+    def from_dict(raw: Mapping[str, Any]) -> "Site":
+        parts: dict[str, Any] = {"place": Place(**raw["place"])}
+        for key in ("layout", "source_layout"):
+            parts[key] = raw[key] and Layout(**raw[key] | {"positions": tuple(raw[key]["positions"])})
+        return Site(**{**raw, **parts})
+
+
+def build_seed(blueprint: Blueprint | Branch, site: Site) -> nn.Module:
+    return blueprint.build(site) if isinstance(blueprint, Branch) else blueprint.build(site.place.width)
+
+
+def sizing_device(site: Site) -> torch.device:
+    """Where to build a seed only to measure it. At a vocabulary's width, real weights would take gigabytes."""
+    return torch.device("meta" if site.place.width > 4096 else "cpu")
+
+
+@functools.lru_cache(maxsize=4096)
+def blueprint_params(blueprint: Blueprint | Branch, site: Site) -> int:
+    with random_stream(0), sizing_device(site):
+        return count_params(build_seed(blueprint, site))
+
+
+def main_output(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple | list) and output else output
+
+
+def with_main_output(output: Any, tensor: Tensor) -> Any:
+    if isinstance(output, Tensor):
+        return tensor
+    parts = (tensor, *output[1:])
+    return output._make(parts) if hasattr(output, "_make") else type(output)(parts)
+
+
+def first_tensor(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            return value
+    return None
+
+
+# The key of a seed's description in a state dict. A bare host's strict load prints it, so it says what to do.
+RECORD = "load_this_seed_with_esper_load_grown"
+RECORD_VERSION = 2
+RECORD_BYTES = 2048
+
+
+def to_record(content: Any) -> Tensor:
+    """JSON as a tensor, which safetensors can hold. Its length is fixed, for code that pairs two state dicts up."""
+    text = json.dumps({"format_version": RECORD_VERSION, "content": content})
+    return torch.frombuffer(bytearray(text.ljust(RECORD_BYTES).encode()), dtype=torch.uint8).clone()
+
+
+def from_record(record: Tensor) -> Any:
+    try:
+        saved = json.loads(bytes(record.to(torch.uint8).tolist()))
+    except ValueError as error:
+        raise UserError(f"a seed's {RECORD} entry is damaged; it is text, so it cannot be averaged") from error
+    if saved["format_version"] > RECORD_VERSION:
+        raise UserError(f"the saved seeds have format version {saved['format_version']}; upgrade Esper")
+    return saved["content"]
+
+
+def save_record(slot: "SeedSlot", state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
+    if slot.seed is not None:
+        state_dict[prefix + RECORD] = to_record(slot.describe())
 
 
 class SeedSlot(nn.Module):
-    """Holds at most one seed, and takes it through the lifecycle."""
+    """Holds at most one seed, and takes it through the lifecycle.
 
-    def __init__(self, site: Site, blueprints: Mapping[str, Blueprint], rules: Rules) -> None:
+    It is a submodule of its host, so its seed moves, saves and copies with the host. While empty it adds no key to the
+    host's state dict. It runs from a forward hook, and has no reference to the host.
+    """
+
+    def __init__(self, site: Site, blueprints: Blueprints, rules: Rules) -> None:
         super().__init__()
         self.site, self.blueprints, self.rules = site, dict(blueprints), rules
-        names = [name for name in blueprints if name.startswith(site.place.family + ".")]
-        self.sizes = {(name, blend): self.params_for(name, blend) for name in names for blend in BLENDS}
         self.state = SlotState()
         self.seed: nn.Module | None = None
         self.gate: nn.Linear | None = None
-        self.random_seed = 0
-        self.transitions: list[tuple[SlotState, str]] = []  # with the cause of each; the owner empties it
+        self.branch = self.bypass = False  # of the present seed
+        self.scales = (1.0, 1.0)  # a branch's input and output are multiplied by these
+        self.random_seed = self.incubated_steps = 0
+        self.muted = False
+        self.loaded = False  # a state dict was loaded; whoever trains the seed resets this
+        self.source: Tensor | None = None
+        self.transitions: list[tuple[SlotState, str, str]] = []  # with the cause and why; the owner empties it
+        self.hooks: list[Any] = []
+        self.register_state_dict_post_hook(save_record)
 
-    def forward(self, x: Tensor) -> Tensor:
-        incubating = self.state.stage == Stage.TRAINING and self.training and torch.is_grad_enabled()
-        if incubating:
-            return StraightThrough.apply(x, self.run_seed(x.detach()))
+    @property
+    def read_layout(self) -> Layout:
+        return self.site.source_layout if self.bypass and self.site.source_layout else self.site.layout
+
+    def attach(self, host: nn.Module) -> None:
+        site, holder = self.site, host.get_submodule(self.site.holder)
+        self.hooks = [
+            host.get_submodule(site.place.name).register_forward_hook(self.on_output, with_kwargs=True),
+            holder.register_load_state_dict_pre_hook(self.on_load),
+        ]
+        if site.source not in (None, site.place.name) and any(isinstance(b, Branch) for b in self.blueprints.values()):
+            source = host.get_submodule(site.source or "")
+            self.hooks.append(source.register_forward_pre_hook(self.on_source, with_kwargs=True))
+        holder.add_module(self.site.key, self.train(holder.training))
+        for module in host.modules():
+            if isinstance(module, nn.TransformerEncoder):
+                module.use_nested_tensor = False  # or in eval mode it hands hooks nested tensors
+
+    def remove_from(self, host: nn.Module) -> None:
+        for hook in self.hooks:
+            hook.remove()
+        self.hooks = []
+        delattr(host.get_submodule(self.site.holder), self.site.key)
+
+    def on_source(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self.bypass and not self.muted:
+            self.source = first_tensor(args, kwargs)
+
+    def on_output(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        if self.seed is None or self.muted:
+            return output
+        x = source = main_output(output)
+        if self.bypass and self.site.source == self.site.place.name:
+            source = first_tensor(args, kwargs)
+        elif self.bypass:
+            source = self.source
+            # In training it is kept, since activation checkpointing may run this slot again without its source.
+            if torch.compiler.is_compiling() or not (self.training or torch.is_grad_enabled()):
+                self.source = None
+        return with_main_output(output, self(x, source))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"source": None}  # an activation cannot be copied
+
+    def forward(self, x: Tensor, source: Tensor) -> Tensor:
         if self.state.alpha == 0:
-            return x
+            return self.incubate(x, source) if torch.is_grad_enabled() and self.incubating else x
+        y = self.run_seed(x, source)
         if self.gate is None:
-            return torch.lerp(x, self.run_seed(x), self.state.alpha)
+            return y if self.state.alpha == 1 else torch.lerp(x, y, self.state.alpha)
         # One weight for each image, or for each token: pooling over tokens would leak later ones.
-        features = self.site.to_seed(x).mean((2, 3)) if x.ndim == 4 else self.site.to_seed(x)
+        layout = self.site.layout
+        features = cast(layout.to_seed(x).mean((2, 3)) if x.ndim == 4 else layout.to_seed(x), self.gate.weight.dtype)
         weight = self.state.alpha * self.gate(F.layer_norm(features, features.shape[-1:])).sigmoid()
-        weight = self.site.to_host(weight[:, :, None, None] if x.ndim == 4 else weight, x.ndim)
-        return x + weight.to(x.dtype) * (self.run_seed(x) - x)
+        weight = layout.from_seed(weight[:, :, None, None] if x.ndim == 4 else weight)
+        return x + cast(weight, x.dtype) * (y - x)
 
-    def run_seed(self, x: Tensor) -> Tensor:
+    @property
+    def incubating(self) -> bool:
+        return self.state.stage == Stage.TRAINING and self.incubated_steps < self.rules.incubation_steps
+
+    @torch.compiler.disable  # it changes with every step
+    def incubate(self, x: Tensor, source: Tensor) -> Tensor:
+        """The seed learns, and the host's output, gradients and random stream stay its twin's."""
+        with random_stream(self.random_seed + 1 + self.state.age * 10**6 + self.incubated_steps, x.device):
+            return StraightThrough.apply(x, self.run_seed(x.detach(), source.detach()))
+
+    def run_seed(self, x: Tensor, source: Tensor) -> Tensor:
         assert self.seed is not None
-        if self.training:
-            self.random_seed += 1
-            with random_stream(self.random_seed, x.device):
-                y = self.seed(self.site.to_seed(x))
-        else:
-            y = self.seed(self.site.to_seed(x))
-        return self.site.to_host(y, x.ndim).to(x.dtype)
+        layout, dtype = self.site.layout, next(self.seed.parameters(), x).dtype
+        if not self.branch:
+            return cast(layout.from_seed(self.seed(cast(layout.to_seed(x), dtype))), x.dtype)
+        grid = self.read_layout.to_grid(source)
+        addition = self.seed(cast(grid, dtype) * self.scales[0], layout.to_grid(x).shape[1:-1]) * self.scales[1]
+        return x + cast(layout.from_grid(addition), x.dtype)
 
-    def params_for(self, blueprint: str, blend: str) -> int:
-        width = self.site.place.width
-        return blueprint_params(self.blueprints[blueprint], width) + (width + 1 if blend == "gated" else 0)
+    def offers(self) -> dict[tuple[str, str], int]:
+        """The parameters of each blueprint and blend that suits this place."""
+        sizes = {}
+        for name, blueprint in self.blueprints.items():
+            if isinstance(blueprint, Branch) and blueprint.fits(self.site):
+                sizes[name, "linear"] = blueprint_params(blueprint, self.site)  # the identity needs no gentler blend
+            elif isinstance(blueprint, Blueprint) and name.startswith(self.site.place.family + "."):
+                for blend in BLENDS:
+                    gate = self.site.place.width + 1 if blend == "gated" else 0
+                    sizes[name, blend] = blueprint_params(blueprint, self.site) + gate
+        return sizes
 
-    def build(self, blueprint: str | None, blend: str | None) -> None:
-        self.seed = self.gate = None
-        if blueprint is None:
-            return
-        if blueprint not in self.blueprints:
-            raise UserError(f"the saved model has a {blueprint} seed, which is not in the blueprint table")
+    def build(self, name: str, blend: str | None, like: Tensor) -> None:
+        """A new seed on the device of `like`, in float32 or better: half precision would round its updates away."""
+        if name not in self.blueprints:
+            raise UserError(f"the saved model has a {name} seed, which is not in the blueprint table")
+        blueprint = self.blueprints[name]
+        self.branch = isinstance(blueprint, Branch)
+        self.bypass = isinstance(blueprint, Branch) and blueprint.bypass
         with random_stream(self.random_seed):
-            self.seed = self.blueprints[blueprint].build(self.site.place.width)
+            self.seed, self.gate = build_seed(blueprint, self.site), None
             if blend == "gated":
                 self.gate = nn.Linear(self.site.place.width, 1)
                 nn.init.zeros_(self.gate.weight)
                 nn.init.constant_(self.gate.bias, 3.0)  # nearly open
-        self.to(self.site.device, self.site.dtype).train(self.training)
+        self.to(like.device, torch.promote_types(like.dtype, torch.float32)).train(self.training)
         if self.site.channels_last:
             self.to(memory_format=torch.channels_last)
 
-    def germinate(self, blueprint: str, blend: str, random_seed: int) -> None:
+    def empty(self, state: SlotState) -> None:
+        self.seed = self.gate = self.source = None
+        self.state, self.branch, self.bypass = state, False, False
+
+    def germinate(self, name: str, blend: str, random_seed: int, like: Tensor, why: str = "") -> None:
         if self.state.stage != Stage.DORMANT:
             raise ValueError(f"cannot germinate in a slot that is {self.state.stage.name}")
         self.random_seed = random_seed
-        self.build(blueprint, blend)
-        assert self.seed is not None
-        with torch.no_grad(), evaluating(self), random_stream(random_seed, self.site.device):
-            x = torch.randn(2, *self.site.shape, device=self.site.device, dtype=self.site.dtype)
-            y = self.seed(x)
-        sound = isinstance(y, Tensor) and y.shape == x.shape and bool(y.isfinite().all())
-        self.state = SlotState(blueprint=blueprint, blend=blend, params=count_params(self), output_is_sound=sound)
-        self.enter(Stage.GERMINATED, "controller")
+        self.build(name, blend, like)
+        sound = self.output_is_sound(like)
+        self.state = SlotState(blueprint=name, blend=blend, params=count_params(self), output_is_sound=sound)
+        self.enter(Stage.GERMINATED, "controller", why)
         self.advance()
+
+    @torch.no_grad()
+    def output_is_sound(self, like: Tensor) -> bool:
+        assert self.seed is not None
+        layout, dtype = self.site.layout, torch.promote_types(like.dtype, torch.float32)
+        with evaluating(self), random_stream(self.random_seed, like.device):
+            x = layout.noise(2).to(like.device, dtype)
+            if self.branch:
+                y = self.run_seed(x, self.read_layout.noise(2).to(x))
+            else:
+                x = layout.to_seed(x).contiguous()
+                y = self.seed(x)
+        return isinstance(y, Tensor) and y.shape == x.shape and bool(y.isfinite().all())
 
     def can_cull(self) -> bool:
         return self.state.stage in LIVE and self.state.age >= self.rules.min_cull_age
 
     def can_fossilize(self) -> bool:
-        return self.state.stage == Stage.PROBATIONARY and GATES["G5"](self.state, self.rules)
+        return self.state.stage == Stage.PROBATIONARY and GATES["G5"].passes(self.state, self.rules)
 
-    def cull(self, cause: str) -> None:
-        if self.state.stage not in LIVE:
+    def cull(self, cause: str, why: str) -> None:
+        if self.seed is None:
             raise ValueError(f"cannot cull in a slot that is {self.state.stage.name}")
-        self.enter(Stage.CULLED, cause)
-        self.build(None, None)
-        self.state = SlotState(Stage.CULLED, embargo_left=self.rules.embargo_epochs)
+        self.enter(Stage.CULLED, cause, why)
+        self.empty(SlotState(Stage.CULLED, embargo_left=self.rules.embargo_epochs))
         self.advance()
 
-    def fossilize(self) -> None:
+    def fossilize(self, why: str = "") -> None:
         if not self.can_fossilize():
             raise ValueError("cannot fossilize a seed that is not on probation or fails G5")
-        self.enter(Stage.FOSSILIZED, "controller")
+        self.enter(Stage.FOSSILIZED, "controller", why)
 
-    def enter(self, stage: Stage, cause: str) -> None:
+    def enter(self, stage: Stage, cause: str, why: str) -> None:
         self.state = replace(self.state, stage=stage, previous_stage=self.state.stage, epochs_in_stage=0)
-        self.transitions.append((self.state, cause))
+        self.transitions.append((self.state, cause, why))
 
     def advance(self) -> None:
         while self.state.stage in AUTOMATIC:
             stage, gates = AUTOMATIC[self.state.stage]
-            if not all(GATES[gate](self.state, self.rules) for gate in gates):
+            if not all(GATES[gate].passes(self.state, self.rules) for gate in gates):
                 return
-            self.enter(stage, "+".join(gates))
+            why = ", and ".join(GATES[gate].why.format(self.state) for gate in gates)
+            self.enter(stage, "+".join(gates), why or f"it always follows {self.state.stage.name.lower()}")
 
     def begin_epoch(self) -> None:
         """Whatever changes the model's output happens here, so the model that was measured is the one that stands."""
-        state = self.state
-        if state.stage in LIVE and state.epochs_in_stage >= self.rules.stage_limit_epochs:
-            self.cull("time limit")
+        state, self.incubated_steps = self.state, 0
+        if state.stage in LIVE and 0 < self.rules.stage_limit_epochs <= state.epochs_in_stage:
+            self.cull("time limit", f"it has been {state.stage.name.lower()} for {state.epochs_in_stage} epochs")
         elif state.stage == Stage.BLENDING:
             progress = (state.epochs_in_stage + 1) / self.rules.blending_epochs
             self.state = replace(state, alpha=blend_alpha(state.blend, progress))
 
     def end_epoch(self, gain: float, contribution: float | None, gradient_rms: float, host_rms: float) -> None:
-        """Take in an epoch's measurements: `gain` is the change in the model's validation accuracy."""
-        old = self.state
+        """Take in an epoch's measurements: `gain` is the change in the model's validation metric."""
+        old, self.incubated_steps = self.state, 0
         self.state = replace(old, epochs_in_stage=old.epochs_in_stage + 1, embargo_left=max(0, old.embargo_left - 1))
         if self.seed is not None:
             ratio = min(gradient_rms / max(host_rms, 1e-12), 1e6) if math.isfinite(gradient_rms + host_rms) else 0.0
@@ -510,14 +821,35 @@ class SeedSlot(nn.Module):
             )
         self.advance()
 
-    def get_extra_state(self) -> dict[str, Any]:
-        stages = {"stage": self.state.stage.name, "previous_stage": self.state.previous_stage.name}
-        return {"state": asdict(self.state) | stages, "random_seed": self.random_seed}
+    def describe(self) -> dict[str, Any]:
+        about = {"random_seed": self.random_seed, "scales": self.scales, "incubated_steps": self.incubated_steps}
+        return {"site": asdict(self.site), "state": asdict(self.state)} | about
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        stages: dict[str, Any] = {key: Stage[state["state"][key]] for key in ("stage", "previous_stage")}
-        self.state, self.random_seed = SlotState(**state["state"] | stages), state["random_seed"]
-        self.build(self.state.blueprint, self.state.blend)  # torch loads the seed's weights after this returns
+    def become(self, saved: Mapping[str, Any], like: Tensor) -> None:
+        """Take on what `describe` gave, except for the weights. The same seed keeps its tensors."""
+        state = SlotState.from_dict(saved["state"])
+        present = self.state.blueprint, self.state.blend, self.random_seed
+        self.random_seed, self.incubated_steps = saved["random_seed"], saved["incubated_steps"]
+        if state.blueprint is None:
+            self.empty(state)
+        elif (state.blueprint, state.blend, self.random_seed) != present:
+            self.build(state.blueprint, state.blend, like)
+        self.state, self.scales = state, tuple(saved["scales"])
+
+    def on_load(self, holder: nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Make room for the saved seed, whose weights torch loads next. A state with no seed here removes ours."""
+        weights = dict(holder.named_parameters(prefix.removesuffix("."), recurse=False))
+        record = state_dict.pop(f"{prefix}{self.site.key}.{RECORD}", None)
+        if record is not None:
+            self.become(from_record(record), next(iter(weights.values())))
+        elif self.seed is not None and weights.keys() <= state_dict.keys():  # not a partial load of other layers
+            self.empty(SlotState())
+        self.loaded = True
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)` would put a check of the device into an exported program, even where it does nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 # -------------------------------------------------------------------------------------------------------------- hosts
@@ -525,8 +857,12 @@ class SeedSlot(nn.Module):
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d)
 ATTENTIONS = (CausalAttention, nn.MultiheadAttention)
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm, nn.InstanceNorm2d, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
-Batches = Iterable[Sequence[Tensor]]
-LossFunction = Callable[[Tensor, Tensor], Tensor]
+WEIGHTED = (*CONVOLUTIONS, nn.Linear, nn.Embedding, nn.LayerNorm)
+MASK_WORDS = re.compile("mask|cache|past")
+Inputs = Any  # a tensor; a sequence of positional arguments; or a mapping of keywords
+Batch = Any  # (inputs, labels), or a mapping of keywords, with any labels under "labels"
+Batches = Iterable[Batch]
+LossFunction = Callable[[Any, Any], Tensor]
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -534,190 +870,448 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten())
 
 
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: map_tensors(function, part) for key, part in value.items()}
+    if isinstance(value, tuple | list):
+        return [map_tensors(function, part) for part in value]
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def all_tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Mapping | tuple | list):
+        return [x for part in (value.values() if isinstance(value, Mapping) else value) for x in all_tensors(part)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def unpack(batch: Batch, device: torch.device) -> tuple[Inputs, Any]:
+    """A batch's inputs and labels, on the device."""
+    if not isinstance(batch, Mapping) and not (isinstance(batch, tuple | list) and len(batch) == 2):
+        raise UserError("a batch must be (inputs, labels), or a mapping that the model takes as keywords")
+    # Elsewhere than on CUDA, a copy that does not block can outlive its source.
+    batch = map_tensors(lambda x: x.to(device, non_blocking=device.type == "cuda"), batch)
+    return (batch, batch.get("labels")) if isinstance(batch, Mapping) else (batch[0], batch[1])
+
+
+def call_host(host: nn.Module, inputs: Inputs) -> Any:
+    if not isinstance(inputs, Mapping):
+        return host(inputs) if isinstance(inputs, Tensor) else host(*inputs)
+    takes_labels = "labels" in inspect.signature(host.forward).parameters
+    return host(**{key: value for key, value in inputs.items() if key != "labels" or takes_labels})
+
+
+def repeat_first(inputs: Inputs, samples: int) -> Inputs:
+    return map_tensors(lambda x: x[[0] * samples] if x.ndim else x, inputs)
+
+
+def output_part(output: Any, name: Literal["logits", "loss"]) -> Tensor | None:
+    """An output is the logits, a tuple that starts with them, or a mapping or object that names its parts."""
+    if isinstance(output, Mapping):
+        return output.get(name)
+    if isinstance(main_output(output), Tensor) and not hasattr(output, name):
+        return main_output(output) if name == "logits" else None
+    return getattr(output, name, None)
+
+
+def slots_of(host: nn.Module) -> list[SeedSlot]:
+    return [module for module in host.modules() if isinstance(module, SeedSlot)]
+
+
+def own_modules(host: nn.Module) -> dict[str, nn.Module]:
+    """The host's modules by name, without its slots and seeds."""
+    return dict(host.named_modules(memo=set(slots_of(host))))
+
+
+def own_parameters(host: nn.Module) -> list[nn.Parameter]:
+    return list(dict.fromkeys(p for module in own_modules(host).values() for p in module.parameters(recurse=False)))
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode for a while. Each submodule gets its own mode back: a user may have frozen some."""
-    was_training = [module for module in model.modules() if module.training]
-    for module in was_training:
-        module.training = False
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
     try:
         yield
     finally:
-        for module in was_training:
-            module.training = True
+        for module, mode in modes:  # through `train`, which a layer may override
+            if module.training != mode:
+                module.train(mode)
 
 
-def trace(host: nn.Module, example: Tensor, batch_size: int) -> list[tuple[str, Any]]:
-    """Every submodule's name and output, in the order in which they finish."""
-    # The fast path skips submodules, and hands hooks nested tensors.
-    torch.backends.mha.set_fastpath_enabled(False)
-    calls: list[tuple[str, Any]] = []
-
-    def record(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        calls.append((name, output))
-
-    hooks = [module.register_forward_hook(functools.partial(record, name)) for name, module in host.named_modules()]
+@contextmanager
+def muting(slots: Iterable[SeedSlot]) -> Iterator[None]:
+    """For a while, the host runs as if these slots were empty."""
+    slots = [slot for slot in slots if not slot.muted]
+    for slot in slots:
+        slot.muted = True
     try:
-        with torch.no_grad(), evaluating(host), random_stream(0, example.device):
-            host(example[[0] * batch_size])
+        yield
     finally:
-        for hook in hooks:
-            hook.remove()
+        for slot in slots:
+            slot.muted = False
+
+
+@contextmanager
+def inspecting(host: nn.Module) -> Iterator[None]:
+    """The bare host in eval mode, with every submodule really called. It leaves no trace on the random stream."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    device = next(host.parameters()).device
+    try:
+        eager = torch.compiler.set_stance("force_eager")
+        with eager, evaluating(host), muting(slots_of(host)), random_stream(0, device):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One run of one module, in a forward pass of two samples."""
+
+    name: str
+    module: nn.Module
+    started: int  # on a clock that ticks whenever a module starts or finishes
+    finished: int
+    input: Tensor | None  # the first tensor
+    tensor_inputs: int
+    output: Any
+    input_batch_axis: int | None = None  # None unless exactly one axis follows the batch size
+    output_batch_axis: int | None = None
+
+
+def record_calls(host: nn.Module, inputs: Inputs) -> list[Call]:
+    calls: list[Call] = []
+    running: list[int] = []
+    clock = itertools.count()
+
+    def finish(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        tensors = {id(value) for value in (*args, *kwargs.values()) if isinstance(value, Tensor)}
+        calls.append(Call(name, module, running.pop(), next(clock), first_tensor(args, kwargs), len(tensors), output))
+
+    with ExitStack() as hooks, torch.no_grad(), inspecting(host):
+        for name, module in own_modules(host).items():
+            hooks.enter_context(module.register_forward_pre_hook(lambda *_: running.append(next(clock))))
+            hooks.enter_context(module.register_forward_hook(functools.partial(finish, name), with_kwargs=True))
+        call_host(host, inputs)
     return calls
 
 
-def slot_problem(small: Sequence[Any], large: Sequence[Any]) -> str | None:
-    """Why a module with these outputs, at batch sizes 2 and 3, cannot have a slot."""
-    if len(small) != 1 or len(large) != 1:
-        return f"fires {len(small)} times in one forward pass" if small else "never fires"
-    if not isinstance(small[0], Tensor):
-        return f"returns a {type(small[0]).__name__}"
-    if not small[0].is_floating_point() or small[0].ndim not in (2, 3, 4):
-        return f"returns a {small[0].dtype} tensor with {small[0].ndim} axes"
-    if sum(a != b for a, b in zip(small[0].shape, large[0].shape, strict=False)) != 1:
-        return "returns a tensor without exactly one batch axis"
-    return None
+def batch_axis(small: Any, large: Any) -> int | None:
+    if not (isinstance(small, Tensor) and isinstance(large, Tensor)):
+        return None
+    axes = [axis for axis, (a, b) in enumerate(zip(small.shape, large.shape, strict=False)) if a != b]
+    return axes[0] if len(axes) == 1 else None
 
 
-def probe(host: nn.Module, names: Sequence[str], example: Tensor) -> list[Site]:
-    """Find each slot's axes and read its block, from two forward passes. Sites come in the order that they run."""
-    modules, small, large = dict(host.named_modules()), trace(host, example, 2), trace(host, example, 3)
+def trace(host: nn.Module, example: Inputs) -> list[Call]:
+    """Every submodule's run, in the order in which they finish. A pass with three samples finds the batch axes."""
+    larger = {call.name: call for call in record_calls(host, repeat_first(example, 3))}
+    calls = record_calls(host, repeat_first(example, 2))
+    for i, call in enumerate(calls):
+        other = larger.get(call.name, call)
+        output_axis = batch_axis(main_output(call.output), main_output(other.output))
+        calls[i] = replace(call, input_batch_axis=batch_axis(call.input, other.input), output_batch_axis=output_axis)
+    return calls
 
-    def problem(name: str) -> str | None:
-        return slot_problem([y for n, y in small if n == name], [y for n, y in large if n == name])
 
+def is_activation(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point() and x.ndim in (2, 3, 4)
+
+
+def slot_problems(host: nn.Module, calls: Sequence[Call]) -> dict[str, str | None]:
+    """For each module, why it cannot have a slot, or None."""
+    problems: dict[str, str | None] = dict.fromkeys(own_modules(host), "never fires")
+    runs = Counter(call.name for call in calls)
+    for call in calls:
+        y, problem = main_output(call.output), None
+        if runs[call.name] > 1:
+            problem = f"fires {runs[call.name]} times in one forward pass"
+        elif not isinstance(y, Tensor):
+            problem = f"returns a {type(y).__name__}"
+        elif not is_activation(y):
+            problem = f"returns a {y.dtype} tensor with {y.ndim} axes"
+        elif call.output_batch_axis is None:
+            problem = "returns a tensor without exactly one batch axis"
+        problems[call.name] = problem
+    del problems[""]
+    return problems
+
+
+def check_slot_names(names: Sequence[str], problems: Mapping[str, str | None]) -> None:
     for name in names:
-        if not name or name not in modules:
-            valid = " ".join(n for n in modules if n and not problem(n))
+        if name not in problems:
+            valid = " ".join(other for other, problem in problems.items() if not problem)
             raise UserError(f"--slots: the host has no module {name!r}. Valid names: {valid}")
         if names.count(name) > 1:
             raise UserError(f"--slots: {name!r} is listed twice")
-        if problem(name):
-            raise UserError(f"--slots: {name!r} {problem(name)}; a slot must fire once and get one float tensor")
+        if problems[name]:
+            raise UserError(f"--slots: {name!r} {problems[name]}; a slot must fire once and get one float tensor")
+
+
+def find_layout(x: Tensor, batch: int, features_last: bool, width: int) -> Layout:
+    """The features are at whichever end has `width` of them; if both have, or neither, as `features_last` says."""
+    others = [axis for axis in range(x.ndim) if axis != batch]
+    ends = (others[-1], others[0]) if features_last else (others[0], others[-1])
+    features = next((axis for axis in ends if x.shape[axis] == width), ends[0])
+    positions = tuple(x.shape[axis] for axis in others if axis != features)
+    kind = ("vector", "tokens" if features == others[-1] else "map1d", "map2d")[len(positions)]
+    return Layout(kind, batch, features, x.shape[features], positions)
+
+
+def output_layout(call: Call, calls: Sequence[Call]) -> Layout:
+    """The last layer with weights tells where the features are."""
+    y, layers = main_output(call.output), [c for c in calls if isinstance(c.module, WEIGHTED)]
+    writer = next((c for c in reversed(layers) if c.finished <= call.finished), None)
+    if writer is None:
+        return find_layout(y, call.output_batch_axis or 0, y.ndim < 4, 0)
+    features_last = not isinstance(writer.module, CONVOLUTIONS)
+    return find_layout(y, call.output_batch_axis or 0, features_last, writer.output.shape[-1 if features_last else 1])
+
+
+def input_layout(call: Call, calls: Sequence[Call]) -> Layout:
+    """The next layer with weights tells where the features are."""
+    assert call.input is not None
+    reader = next((c for c in calls if isinstance(c.module, WEIGHTED) and c.started >= call.started), call)
+    convolves = isinstance(reader.module, CONVOLUTIONS)
+    width = 0 if reader.input is None else reader.input.shape[1 if convolves else -1]
+    return find_layout(call.input, call.input_batch_axis or 0, not convolves and call.input.ndim < 4, width)
+
+
+def find_source(call: Call, since: int, calls: Sequence[Call]) -> Call | None:
+    """Where the block begins that ends in `call`. The previous slot finished at `since`; for the first slot, at -1."""
+    root, runs = calls[-1], Counter(c.name for c in calls)
+    usable = [c for c in calls if runs[c.name] == 1 and is_activation(c.input) and c.input_batch_axis is not None]
+    usable = sorted((c for c in usable if c.started <= call.started), key=lambda c: c.started)
+    if since < 0 and usable and usable[0] is root:  # the data itself, at a submodule if one gets it unchanged
+        return next((c for c in usable[1:] if c.input is root.input), root)
+    if count_params(call.module):
+        return next((c for c in usable if c is call), None)
+    return next((c for c in usable if c is not root and c.started > since and count_params(c.module)), None)
+
+
+def find_holder(call: Call, calls: Sequence[Call], modules: Mapping[str, nn.Module]) -> str:
+    """The last plain layer with weights up to this call, or else the next one, or else any module with weights."""
+    weighted = [name for name, module in modules.items() if list(module.parameters(recurse=False))]
+    runs, parents = Counter(c.name for c in calls), {name.rpartition(".")[0] for name in modules if name}
+    layers = [c for c in calls if c.name in weighted and c.name not in parents and runs[c.name] == 1]
+    before = [c.name for c in reversed(layers) if c.finished <= call.finished]
+    return [*before, *(c.name for c in layers), *weighted][0]
+
+
+def may_use_masks(calls: Sequence[Call]) -> bool:
+    """Whether the host takes more than its data, or takes a sequence and has a part that takes a mask or a cache."""
+    root = calls[-1]
+    if len(inspect.signature(root.module.forward).parameters) > 1:
+        return True
+    if root.input is not None and root.input.ndim == 4:
+        return False
+    kinds = {type(call.module) for call in calls}
+    named = any(MASK_WORDS.search(name) for kind in kinds for name in inspect.signature(kind.forward).parameters)
+    return named or any(call.tensor_inputs > 1 for call in calls)
+
+
+def describe_place(name: str, depth: float, layout: Layout, block: Sequence[nn.Module]) -> Place:
+    size = max(layout.positions, default=1)
+    kernels = [max(module.kernel_size) for module in block if isinstance(module, CONVOLUTIONS)]
+    kernels += [size for module in block if isinstance(module, ATTENTIONS)]
+    return Place(
+        name=name,
+        family="cnn" if layout.kind == "map2d" else "transformer",
+        depth=depth,
+        width=layout.width,
+        spatial_size=size,
+        kernel_size=max([1, *kernels]),
+        normalised=any(isinstance(module, NORMS) for module in block),
+        block_params=sum(p.numel() for module in set(block) for p in module.parameters(recurse=False)),
+        layout=layout.kind,
+    )
+
+
+def probe(host: nn.Module, names: Sequence[str], example: Inputs) -> list[Site]:
+    """The site of each named module, in the order in which they run."""
+    calls, modules = trace(host, example), own_modules(host)
+    check_slot_names(names, slot_problems(host, calls))
+    masked, causal = may_use_masks(calls), calls[-1].input is None or calls[-1].input.ndim < 4
+    channels_last = any(p.ndim == 4 and p.stride(3) != 1 for p in host.parameters())
     sites: list[Site] = []
-    block: list[nn.Module] = []
-    features_last = True
-    for (name, y), (_, larger) in zip(small, large, strict=True):
-        block.append(modules[name])
-        # The last layer with weights tells where the features are, as long as its width is still on that axis.
-        if isinstance(modules[name], (*CONVOLUTIONS, nn.Linear, nn.Embedding, nn.LayerNorm)):
-            features_last = not isinstance(modules[name], CONVOLUTIONS)
-            last_width = y.shape[-1 if features_last else 1]
-        elif name == small[0][0]:
-            last_width = 0
-        if name not in names:
-            continue
-        batch_axis = next(axis for axis in range(y.ndim) if y.shape[axis] != larger.shape[axis])
-        others = [axis for axis in range(y.ndim) if axis != batch_axis]
-        ends = (others[-1], others[0]) if features_last and (last_width or y.ndim < 4) else (others[0], others[-1])
-        feature_axis = next((axis for axis in ends if y.shape[axis] == last_width), ends[0])
-        width, positions = y.shape[feature_axis], [y.shape[axis] for axis in others if axis != feature_axis] or [1]
-        kernels = [max(m.kernel_size) for m in block if isinstance(m, CONVOLUTIONS)]
-        place = Place(
-            name=name,
-            family="cnn" if y.ndim == 4 else "transformer",
-            depth=len(sites) / max(1, len(names) - 1),
-            width=width,
-            spatial_size=max(positions),
-            kernel_size=max([1, *kernels, *(max(positions) for m in block if isinstance(m, ATTENTIONS))]),
-            normalised=any(isinstance(m, NORMS) for m in block),
-            block_params=sum(p.numel() for m in set(block) for p in m.parameters(recurse=False)),
+    since = -1
+    for call in (call for call in calls if call.name in names):
+        layout, source = output_layout(call, calls), find_source(call, since, calls)
+        block = [c.module for c in calls if since < c.finished <= call.finished]
+        place = describe_place(call.name, len(sites) / max(1, len(names) - 1), layout, block)
+        holder, source_layout = find_holder(call, calls, modules), input_layout(source, calls) if source else None
+        sites.append(
+            Site(place, layout, holder, source.name if source else None, source_layout, channels_last, masked, causal)
         )
-        shape = (width, *positions) if y.ndim == 4 else (*positions, width)
-        channels_last, dtype = y.ndim == 4 and y.stride(feature_axis) == 1, next(host.parameters()).dtype
-        sites.append(Site(place, shape, batch_axis, feature_axis, channels_last, y.device, dtype))
-        block = []
+        since = call.finished
     return sites
 
 
+class Validation(NamedTuple):
+    tally: Tensor  # summed over the batches
+    tally_without: Tensor  # [slots, ...]: with each slot muted in turn; zeros where alpha is 0
+    activations: Tensor  # [slots, 4]: mean, standard deviation, share of dead channels, and the source's RMS
+
+
+def activation_statistics(grid: Tensor, source: Tensor | None) -> Tensor:
+    rows = grid[:32].flatten(0, -2).float()
+    mean = rows.mean()
+    std, dead = (rows - mean).square().mean().sqrt(), ((rows - rows[0]).abs().sum(0) == 0).float().mean()
+    return torch.stack([mean, std, dead, std if source is None else source.float().square().mean().sqrt()])
+
+
 class GrownModel(nn.Module):
-    """A host with slots. They attach by forward hook, so calling the host itself runs its seeds too."""
+    """Gives `host` its slots, and looks at them together. The seeds are the host's own: calling it runs them too.
+
+    Slots that the host has already are replaced, and their seeds are carried over.
+    """
 
     def __init__(
         self,
         host: nn.Module,
         slots: Sequence[str],
-        example: Tensor,
-        blueprints: Mapping[str, Blueprint] = BLUEPRINTS,
+        example: Inputs,
+        blueprints: Blueprints = BLUEPRINTS,
         rules: Rules | None = None,
     ) -> None:
         super().__init__()
-        self.host, self.rules, self.host_params = host, rules or Rules(), count_params(host)
-        self.slots = [SeedSlot(site, blueprints, self.rules) for site in probe(host, slots, example)]
-        self.seeds = nn.ModuleList(self.slots)
-        self.muted: SeedSlot | None = None  # the slot whose alpha counts as 0 for now
-        self.seen: dict[SeedSlot, Tensor] | None = None  # while measuring: what the host handed each slot
-        places = {slot: host.get_submodule(slot.site.place.name) for slot in self.slots}
-        self.hooks = [module.register_forward_hook(functools.partial(self.fire, s)) for s, module in places.items()]
+        self.host, self.rules = host, rules or Rules()
+        self.host_params = sum(p.numel() for p in own_parameters(host))
+        grown = {slot.site.place.name: slot for slot in slots_of(host) if slot.seed is not None}
+        sites = probe(host, [*slots, *(name for name in grown if name not in slots)], example)
+        for slot in slots_of(host):
+            slot.remove_from(host)
+        self.slots = [grown.get(site.place.name) or SeedSlot(site, blueprints, self.rules) for site in sites]
+        for slot in self.slots:
+            slot.blueprints, slot.rules = slot.blueprints | dict(blueprints), self.rules
+            slot.attach(host)
+            if slot.state.blueprint not in (None, *slot.blueprints):
+                raise UserError(f"the host has a {slot.state.blueprint} seed, which is not in the blueprint table")
+        self.sizes = [{seed: size for seed, size in s.offers().items() if seed[0] in blueprints} for s in self.slots]
+        self.register_load_state_dict_pre_hook(migrate_version_1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.host(x)
-
-    def fire(self, slot: SeedSlot, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        if self.seen is not None:
-            # Without a seed in between, the host may go on to change this tensor in place.
-            self.seen[slot] = output if slot.state.alpha > 0 else slot.site.to_seed(output)[:32].clone()
-        if slot.seed is None or slot is self.muted:
-            return output
-        if slot.training != self.host.training:
-            slot.train(self.host.training)
-        return slot(output)
+    def forward(self, x: Any = None, *more: Any, **keywords: Any) -> Any:
+        return self.host(**keywords) if x is None else self.host(x, *more, **keywords)
 
     @property
     def params(self) -> int:
         return self.host_params + sum(slot.state.params for slot in self.slots)
 
-    def fitting(self, slot: SeedSlot) -> list[tuple[str, str]]:
+    def neighbour(self, slot: SeedSlot) -> Tensor:
+        """A weight of the host beside this slot, which tells a new seed its device and precision."""
+        return next(self.host.get_submodule(slot.site.holder).parameters(recurse=False))
+
+    def fitting(self, index: int) -> list[tuple[str, str]]:
         """G0: the blueprints and blends that this slot can take now."""
         room = self.rules.max_growth * self.host_params - self.params
-        return [seed for seed, params in slot.sizes.items() if params <= room and slot.state.stage == Stage.DORMANT]
+        dormant = self.slots[index].state.stage == Stage.DORMANT
+        return [seed for seed, params in self.sizes[index].items() if dormant and params <= room]
 
-    def without(self, slot: SeedSlot, x: Tensor, seen: Tensor) -> Tensor:
-        """The logits with this slot's alpha at 0. A plain chain restarts from the slot's cached input."""
+    def output_without(self, slot: SeedSlot, inputs: Inputs, slot_input: Any) -> Any:
+        """The host's output with this slot muted. A plain chain restarts from what it had handed the slot."""
         names = [name for name, _ in self.host.named_children()]
-        chain = isinstance(self.host, nn.Sequential) and type(self.host).forward is nn.Sequential.forward
-        if chain and slot.site.place.name in names and len(names) == len(self.host):  # type: ignore[arg-type]
+        chain = type(self.host).forward is nn.Sequential.forward and len(names) == len(self.host)  # type: ignore[arg-type]
+        reaches_back = any(other.bypass and other.site.source != other.site.place.name for other in self.slots)
+        if chain and slot.site.place.name in names and not reaches_back:
             for name in names[names.index(slot.site.place.name) + 1 :]:
-                seen = self.host.get_submodule(name)(seen)
-            return seen
-        self.muted = slot
-        try:
-            return self.host(x)
-        finally:
-            self.muted = None
+                slot_input = self.host.get_submodule(name)(slot_input)
+            return slot_input
+        with muting([slot]):
+            return call_host(self.host, inputs)
+
+    def watch(self, inputs: Inputs, statistics: list[Tensor] | None) -> tuple[Any, dict[SeedSlot, Any]]:
+        """One forward pass: its output, and what the host handed each slot. It fills in `statistics` on the way."""
+        handed: dict[SeedSlot, Any] = {}
+        sources: dict[SeedSlot, Tensor | None] = {}
+
+        def note_source(slot: SeedSlot, module: nn.Module, args: Any, kwargs: Any) -> None:
+            sources[slot] = first_tensor(args, kwargs)
+
+        def note(slot: SeedSlot, module: nn.Module, args: Any, output: Any) -> None:
+            handed[slot] = output
+            if statistics is not None:  # now, since the host may go on to change the tensor in place
+                grid = slot.site.layout.to_grid(main_output(output))
+                statistics[self.slots.index(slot)] = activation_statistics(grid, sources.get(slot))
+
+        with ExitStack() as hooks:
+            for slot in self.slots:
+                place = self.host.get_submodule(slot.site.place.name)
+                hooks.enter_context(place.register_forward_hook(functools.partial(note, slot), prepend=True))
+                if slot.site.source is not None and any(isinstance(b, Branch) for b in slot.blueprints.values()):
+                    source, hook = self.host.get_submodule(slot.site.source), functools.partial(note_source, slot)
+                    hooks.enter_context(source.register_forward_pre_hook(hook, with_kwargs=True))
+            return call_host(self.host, inputs), handed
 
     @torch.no_grad()
-    def measure(self, batches: Batches, loss_function: LossFunction = cross_entropy) -> dict[str, Tensor]:
-        """Loss and accuracy; `contribution/i` where alpha is above 0; `std/i`, `mean/i` and `dead/i` of activations."""
-        sums: dict[str, Any] = {"loss": 0.0, "accuracy": 0.0}
-        facts, count, device = {}, 0, self.slots[0].site.device
-        try:
-            with evaluating(self), random_stream(0, device):
-                for x, y in batches:
-                    x, y = x.to(device, non_blocking=True), y.to(device, non_blocking=True)
-                    seen = self.seen = {}
-                    logits = self.host(x)
-                    self.seen = None
-                    correct = (logits.argmax(-1) == y).sum()
-                    sums["loss"] += loss_function(logits, y).float() * y.numel()
-                    sums["accuracy"] += 100.0 * correct
-                    for i, slot in enumerate(self.slots):
-                        if count == 0:
-                            sample = slot.site.to_seed(seen[slot])[:32] if slot.state.alpha > 0 else seen[slot]
-                            rows = (sample.movedim(1, -1) if sample.ndim == 4 else sample).flatten(0, -2).float()
-                            facts[f"mean/{i}"] = rows.mean()
-                            facts[f"std/{i}"] = (rows - facts[f"mean/{i}"]).square().mean().sqrt()
-                            facts[f"dead/{i}"] = ((rows - rows[0]).abs().sum(0) == 0).float().mean()
-                        if slot.state.alpha > 0:
-                            lost = correct - (self.without(slot, x, seen[slot]).argmax(-1) == y).sum()
-                            sums[f"contribution/{i}"] = sums.get(f"contribution/{i}", 0.0) + 100.0 * lost
-                    count += y.numel()
-        finally:
-            self.seen = None
-        if count == 0:
+    def validate(self, batches: Batches, tally: Callable[[Any, Any], Tensor]) -> Validation:
+        """Sum `tally(output, labels)` in eval mode. The activations are those of the first batch."""
+        device = next(self.host.parameters()).device
+        sums: list[Tensor] = []
+        statistics = [torch.zeros(4, device=device)] * len(self.slots)
+        with evaluating(self), random_stream(0, device), torch.compiler.set_stance("force_eager"):
+            for batch in batches:
+                inputs, labels = unpack(batch, device)
+                output, handed = self.watch(inputs, None if sums else statistics)
+                rows = [tally(output, labels)]
+                for slot in self.slots:
+                    if slot.state.alpha == 0:
+                        rows.append(torch.zeros_like(rows[0]))
+                    else:  # a slot that this batch never reached made no difference to it
+                        rows.append(
+                            tally(self.output_without(slot, inputs, handed[slot]), labels)
+                            if slot in handed
+                            else rows[0]
+                        )
+                sums.append(torch.stack(rows))
+        if not sums:
             raise UserError("the validation batches are empty; pass a list or a DataLoader, which can be read again")
-        facts["chance"] = torch.full((), 100 / logits.shape[-1], device=device)
-        return facts | {name: total / count for name, total in sums.items()}
+        total = torch.stack(sums).sum(0)
+        return Validation(total[0], total[1:], torch.stack([row.to(device) for row in statistics]))
+
+    def measure(self, batches: Batches, loss_function: LossFunction = cross_entropy) -> dict[str, Tensor]:
+        """For class logits: loss, accuracy, chance, and for slot i `contribution/i`, `mean/i`, `std/i` and `dead/i`."""
+
+        def tally(logits: Tensor, y: Tensor) -> Tensor:
+            hits = 100 * (logits.argmax(-1) == y).float().mean()
+            means = [loss_function(logits, y).float(), hits, hits.new_tensor(100 / logits.shape[-1]), hits.new_ones(())]
+            return y.numel() * torch.stack(means)
+
+        seen = self.validate(batches, tally)
+        named = dict(zip(("loss", "accuracy", "chance"), seen.tally / seen.tally[3], strict=False))
+        for i, slot in enumerate(self.slots):
+            named |= zip((f"mean/{i}", f"std/{i}", f"dead/{i}"), seen.activations[i], strict=False)
+            if slot.state.alpha > 0:
+                named[f"contribution/{i}"] = named["accuracy"] - seen.tally_without[i, 1] / seen.tally[3]
+        return named
+
+    def get_extra_state(self) -> Tensor:
+        """The stages of the empty slots, which the host's own state dict leaves out."""
+        return to_record([None if slot.seed is not None else asdict(slot.state) for slot in self.slots])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        for slot, saved in zip(self.slots, from_record(state), strict=False):
+            if saved is not None:
+                slot.empty(SlotState.from_dict(saved))
+
+
+def migrate_version_1(model: GrownModel, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """The first release kept seeds beside the host, under `seeds.0`, `seeds.1` and so on."""
+    if f"{prefix}seeds.0._extra_state" not in state_dict:
+        return
+    empty = []
+    for i, slot in enumerate(model.slots):
+        old, new = f"{prefix}seeds.{i}.", f"{prefix}host.{slot.site.path}."
+        if (saved := state_dict.pop(old + "_extra_state", None)) is None:
+            raise UserError(f"the saved model has {i} slots, and this one has {len(model.slots)}")
+        state = saved["state"] | {key: Stage[saved["state"][key]] for key in ("stage", "previous_stage")}
+        empty.append(None if state["blueprint"] else state)
+        if state["blueprint"]:
+            state_dict[new + RECORD] = to_record(slot.describe() | saved | {"state": state})
+        for key in [key for key in state_dict if key.startswith(old)]:
+            state_dict[new + key.removeprefix(old)] = state_dict.pop(key)
+    state_dict[prefix + "_extra_state"] = to_record(empty)
 
 
 class Distort(nn.Module):
@@ -821,33 +1415,40 @@ STAGE_POTENTIAL = MappingProxyType(
 
 @dataclass(frozen=True, slots=True)
 class RewardConfig:
-    """What the controller is paid for. Amounts are in points of accuracy."""
+    """What the controller is paid for. Amounts are in points."""
 
     reward_mode: Literal["score", "shaped", "sparse", "loss"] = "score"
     """score: changes in accuracy less rent. shaped: per-seed credit. sparse: all at the end. loss: the fall in loss"""
-    reward_scale: float = 0.1
+    reward_scale: NotNegative = 0.1
     """multiplies every component, to keep returns near 1"""
-    rollback_penalty: float = 2.0
+    rollback_penalty: NotNegative = 2.0
     """charged in the step in which the governor rolls back"""
-    sparse_scale: float = 1.0
+    sparse_scale: NotNegative = 1.0
     """sparse mode: multiplies the final payment"""
-    stage_weight: float = 0.5
+    stage_weight: NotNegative = 0.5
     """shaped mode: the potential of a fossil; earlier stages have a share of it"""
-    action_cost: float = 0.05
+    action_cost: NotNegative = 0.05
     """shaped mode: charged for every action but WAIT"""
-    holding_penalty: float = 0.2
+    holding_penalty: NotNegative = 0.2
     """shaped mode: the most that one step of waiting beside a proven seed costs"""
-    hacking_penalty: float = 0.5
+    hacking_penalty: NotNegative = 0.5
     """shaped mode: the most that one step with a suspected hack costs"""
-    fossil_bonus: float = 0.1
+    fossil_bonus: NotNegative = 0.1
     """shaped mode: the share of a seed's credit that is paid again when it fossilizes"""
-    terminal_weight: float = 1.0
+    terminal_weight: NotNegative = 1.0
     """shaped mode: the share of the episode's gain in accuracy that is paid at the end"""
 
     def __post_init__(self) -> None:
         for flag, scale in (("--reward-scale", self.reward_scale), ("--sparse-scale", self.sparse_scale)):
             if scale == 0:
                 raise UserError(f"{flag} must be above 0, or nothing is paid")
+
+    def idle_flags(self) -> Iterator[tuple[str, str]]:
+        if self.reward_mode != "sparse":
+            yield "sparse_scale", "without --reward-mode sparse"
+        if self.reward_mode != "shaped":
+            amounts = "stage_weight action_cost holding_penalty hacking_penalty fossil_bonus terminal_weight"
+            yield amounts, "without --reward-mode shaped"
 
 
 def credit(slot: SlotState) -> float:

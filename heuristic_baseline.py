@@ -10,7 +10,7 @@ import json
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -34,16 +34,17 @@ from esper_harness.env import task_id
 from esper_harness.evaluation import evaluate, read_rows
 from esper_harness.files import write_atomic
 from esper_harness.folder import read_record
+from esper_harness.identity import IDENTITY_BLUEPRINTS
 from esper_harness.pool import Pool
 from esper_harness.recording import Recording, record
 from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, Natural, Share
+from esper_harness.settings import Count, Experiment, Natural, NotNegative, Share, flag_names
 
-__all__ = ["Args", "Heuristic", "Thresholds", "main"]
+__all__ = ["Args", "Everywhere", "Heuristic", "Thresholds", "main"]
 
 PARAMS_VERSION = 1  # of params.json
 Params = dict[str, Any]  # plain values, so that they fit in a checkpoint
-Planting = tuple[int, int, str, str]  # epoch, slot, blueprint, blend
+Planting = tuple[int, int, str, str, str]  # epoch, slot, blueprint, blend, and why
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,13 +61,13 @@ class Thresholds:
     """plant nothing this close to the end"""
     max_seeds: Natural = 2
     """seeds in the model at one time, fossils included"""
-    max_rent: float = 4.0
+    max_rent: NotNegative = 4.0
     """points of rent that one seed may cost"""
-    max_failure_penalty: float = 0.5
+    max_failure_penalty: NotNegative = 0.5
     """pass over a blueprint whose recent culls weigh more than this"""
-    scale_limit: float = 0.7
+    scale_limit: NotNegative = 0.7
     """a block that raises the activations' scale by this many decades, or cuts it by twice that, is badly scaled"""
-    offset_limit: float = 4.0
+    offset_limit: NotNegative = 4.0
     """so is one whose mean is more than this many standard deviations from 0"""
     for_bad_scale: str = "norm"
     """the blueprint for a badly scaled place, or none; likewise the next three"""
@@ -80,7 +81,7 @@ class Thresholds:
     """among places with the same need, prefer the last"""
     blend: Literal["linear", "sigmoid", "gated"] = "linear"
     """how seeds are faded in"""
-    cull_loss_points: float = 1.0
+    cull_loss_points: NotNegative = 1.0
     """cull a seed whose contribution is further below 0 than this"""
     cull_ransomware: bool = True
     """cull a seed that shows the ransomware signature"""
@@ -106,6 +107,20 @@ class Args(Experiment):
     """how far the flat line reaches in TensorBoard"""
     thresholds: Thresholds = field(default_factory=Thresholds)
     recorder: Recording = field(default_factory=Recording)
+
+    first_flags = ("policy", "tune_episodes")  # --help lists them first
+    budget_flags = ("tune_episodes", "total_timesteps")  # a resumed run may raise them
+
+    def idle_flags(self) -> Iterator[tuple[str, str]]:
+        yield from Experiment.idle_flags(self)
+        yield (
+            flag_names(self.alerts, "alert_entropy", "alert_lstm_saturation") + " alert_detail_updates",
+            "in a baseline",
+        )
+        if self.policy != "heuristic" or self.params_from:
+            yield flag_names(self.thresholds), "except on the heuristic, without --params-from"
+        if self.policy == "random":
+            yield "explore", "with --policy random, which always explores"
 
     def check(self) -> None:
         Experiment.check(self)
@@ -140,9 +155,10 @@ def tend(state: State, cull_loss_points: float, cull_ransomware: bool) -> list[A
         slot = state.slots[action.slot]
         hurts = (slot.contribution_points or 0) < -cull_loss_points
         if action.op == Op.CULL and (hurts or (cull_ransomware and is_ransomware(slot))):
-            culls.append((slot.contribution_points or 0, action))
+            why = f"it contributes {slot.contribution_points:+.2f}" + ("" if hurts else ", and brought no gain")
+            culls.append((slot.contribution_points or 0, action.because(why)))
         elif action.op == Op.FOSSILIZE:
-            fossils.append((-slot.epochs_in_stage, action))
+            fossils.append((-slot.epochs_in_stage, action.because(f"it passes G5, at {slot.contribution_points:+.2f}")))
     return [action for _, action in sorted(culls) + sorted(fossils)]
 
 
@@ -197,7 +213,7 @@ class Heuristic(Policy):
         order = range(len(state.slots))[:: -1 if self["deepest_first"] else 1]
         for (_, need), slot in sorted(((self.need(state, i), i) for i in order), key=lambda pair: pair[0]):
             if action := self.remedy(state, slot, need):
-                return action
+                return action.because(f"the rule {need}, after a plateau of {state.plateau_epochs} epochs")
         return WAIT
 
     def need(self, state: State, slot: int) -> tuple[int, str]:
@@ -229,15 +245,16 @@ class Schedule(Policy):
     def plan(self, state: State) -> list[Planting]:
         entries = [(key, self[key]) for key in self.params]
         names = [place.name for place in state.places]
-        return sorted((e[0], names.index(key.partition("#")[0]), e[1], e[2]) for key, e in entries if e)
+        slots = {key: names.index(key.partition("#")[0]) for key in self.params}
+        return sorted((e[0], slots[key], e[1], e[2], f"the plan has it from epoch {e[0]}") for key, e in entries if e)
 
     def decide(self, state: State, memory: dict[str, Any]) -> Action:
         if "plan" not in memory:
             memory["plan"] = self.plan(state)
         for entry in memory["plan"]:  # one that is due but blocked stays due
-            if entry[0] <= state.epoch and (action := germinate(state, *entry[1:])):
+            if entry[0] <= state.epoch and (action := germinate(state, *entry[1:4])):
                 memory["plan"].remove(entry)
-                return action
+                return action.because(entry[4])
         return next(iter(tend(state, math.inf, False)), WAIT)
 
 
@@ -251,8 +268,9 @@ class Lookup(Schedule):
 
     def plan(self, state: State) -> list[Planting]:
         kinds = sorted((PLACE_KINDS.index(self.kind(state, i)), i) for i in range(len(state.places)))
-        entries = [(i, self[f"{state.places[i].name}/{PLACE_KINDS[kind]}"]) for kind, i in kinds]
-        return sorted(((e[0], i, e[1], e[2]) for i, e in entries if e), key=lambda planting: planting[0])
+        cells = [(i, f"{state.places[i].name}/{PLACE_KINDS[kind]}") for kind, i in kinds]
+        plan = [(e[0], i, e[1], e[2], f"the table's cell {cell}") for i, cell in cells if (e := self[cell])]
+        return sorted(plan, key=lambda planting: planting[0])
 
     @staticmethod
     def kind(state: State, index: int) -> str:
@@ -266,6 +284,23 @@ class Lookup(Schedule):
         else:  # attention and a full MLP have 12 squared widths
             thin = place.block_params < 8 * place.width**2
         return "thin" if thin else "sound" if place.normalised else "unnormalised"
+
+
+class Everywhere(Policy):
+    """One blueprint in every slot that offers it, a slot each epoch, from the last to the first. It keeps them all."""
+
+    def __init__(self, blueprint: str = "identity.bypass_low_rank") -> None:
+        super().__init__({"blueprint": blueprint})
+        self.blueprint_table = dict(IDENTITY_BLUEPRINTS if blueprint in IDENTITY_BLUEPRINTS else BLUEPRINTS)
+
+    def decide(self, state: State, memory: dict[str, Any]) -> Action:
+        name = self["blueprint"]
+        if name not in (blueprint.name for blueprint in state.blueprints):
+            raise UserError(f"there is no blueprint {name!r}. Choose from: {[b.name for b in state.blueprints]}")
+        for slot in reversed(range(len(state.slots))):
+            if action := germinate(state, slot, name, "linear"):
+                return action.because("every slot gets one")
+        return next(iter(tend(state, math.inf, False)), WAIT)
 
 
 class Exploring(Policy):
@@ -282,7 +317,7 @@ class Exploring(Policy):
         if rng.random() >= self.share:
             return self.policy.decide(state, memory)
         op = rng.choice(sorted({action.op for action in state.legal}))
-        return rng.choice([action for action in state.legal if action.op == op])
+        return rng.choice([action for action in state.legal if action.op == op]).because("a random choice")
 
 
 class Lineup:
@@ -538,8 +573,8 @@ def make_policy(args: Args, run: Run, pool: Pool) -> Policy:
     return space.build(params)
 
 
-def main(args: Args) -> None:
-    with experiment(args, __file__, BLUEPRINTS, vet=lambda state: search_space(args, state)) as (run, pool):
+def main(args: Args, script: str = __file__) -> None:
+    with experiment(args, script, BLUEPRINTS, vet=lambda state: search_space(args, state)) as (run, pool):
         policy = Exploring(make_policy(args, run, pool), 1.0 if args.policy == "random" else args.explore, args.seed)
         record(policy, args.recorder, run, pool)
         evaluate(policy, run, pool, flat_line_until=args.total_timesteps)

@@ -7,6 +7,7 @@ python iql_factored.py --recording noisy.jsonl.gz random.jsonl.gz
 
 import copy
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -26,7 +27,7 @@ from esper_harness.machine import fetch
 from esper_harness.policy import AgentController, Normalizer, load_agent, saved_agent
 from esper_harness.recording import Transitions, load_transitions
 from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, Fraction, Positive, Share
+from esper_harness.settings import Count, Experiment, Fraction, NotNegative, Positive, Share, flag_names
 from esper_harness.vector import Obs, Spec
 
 __all__ = ["Agent", "Args", "main", "train"]
@@ -51,7 +52,7 @@ class Args(Experiment):
     """the discount, also used by the reward's shaping"""
     expectile: Fraction = 0.7
     """V fits this expectile of Q over the recorded actions: 0.5 is their mean, and near 1 their best"""
-    beta: float = 10.0
+    beta: NotNegative = 10.0
     """the policy imitates an action with weight exp(beta x advantage); 0 is plain cloning"""
     max_weight: Positive = 20.0
     """the cap on that weight"""
@@ -64,6 +65,15 @@ class Args(Experiment):
     lstm_layers: Count = 1
     """stacked LSTM cells"""
     rewards: RewardConfig = field(default_factory=RewardConfig)
+
+    first_flags = ("recording", "total_timesteps")  # --help lists them first
+    input_flags = ("recording",)  # files that must stay the same in a resumed run
+
+    def idle_flags(self) -> Iterator[tuple[str, str]]:
+        yield from Experiment.idle_flags(self)
+        yield flag_names(self.alerts, "alert_entropy", "alert_lstm_saturation") + " alert_detail_updates", "in IQL"
+        if self.beta == 0:
+            yield "max_weight", "with --beta 0"
 
 
 def layer(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:

@@ -8,10 +8,10 @@ torchrun --standalone --nproc-per-node 2 ppo_lstm_factored_ddp.py  # ddp
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist  # ddp
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel  # ddp
 from torch.utils.checkpoint import checkpoint
 
-from esper_core import BLUEPRINTS, Blueprint, Reward, RewardConfig, State, UserError, derive_seed, make_reward
+from esper_core import BLUEPRINTS, Blueprints, Reward, RewardConfig, State, UserError, derive_seed, make_reward
 from esper_harness.checkpoint import load_checkpoint, load_state_dicts, state_dicts
 from esper_harness.cli import cli, experiment
 from esper_harness.errors import RunFailure
@@ -27,11 +27,11 @@ from esper_harness.evaluation import evaluate
 from esper_harness.features import observe
 from esper_harness.folder import resumed_folder
 from esper_harness.machine import fetch
-from esper_harness.policy import AgentController, Normalizer, gumbel_noise, load_agent, saved_agent
+from esper_harness.policy import AgentController, Normalizer, action_odds, gumbel_noise, load_agent, saved_agent
 from esper_harness.ranks import gather_columns, joined, rank, world_size  # ddp
 from esper_harness.recording import Recording, record
 from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, Fraction, Natural, Positive, Share
+from esper_harness.settings import Count, Experiment, Fraction, Natural, NotNegative, Positive, Share, flag_names
 from esper_harness.vector import HEADS, GrowthEnvs, Obs, Spec, VectorEnv, growth_spec
 
 __all__ = ["Agent", "Args", "load_controller", "main", "train"]
@@ -58,7 +58,7 @@ class Args(Experiment):
     warmup_updates: Natural = 2
     """updates over which the learning rate rises at the start"""
     num_steps: Count | None = None
-    """steps per environment in a rollout: a multiple of --epochs (None: one episode)"""
+    """steps per environment in a rollout: a multiple of --epochs; None is one episode"""
     group_size: Count = 4
     """environments that share a task, and whose advantages are centred together; 1 turns groups off"""
     gamma: Share = 1.0
@@ -75,15 +75,15 @@ class Args(Experiment):
     """the clip on the probability ratio; wide, so that a rare good plan can gain ground quickly"""
     clip_vloss: bool = True
     """clip the value's change, to --clip-coef times the spread of the returns"""
-    ent_coef: float = 0.04
+    ent_coef: NotNegative = 0.04
     """the weight of the entropy bonus"""
-    ent_head_weights: tuple[float, float, float, float] = (0.5, 0.5, 1.0, 0.5)
+    ent_head_weights: tuple[NotNegative, NotNegative, NotNegative, NotNegative] = (0.5, 0.5, 1.0, 0.5)
     """multiplies --ent-coef for the op, slot, blueprint and blend heads"""
     anneal_ent: bool = True
     """let --ent-coef, or --ent-target if it is set, fall linearly to 0"""
     ent_target: Share | None = None
     """adapt each head's coefficient to hold its entropy near this share of the maximum"""
-    vf_coef: float = 0.5
+    vf_coef: NotNegative = 0.5
     """the weight of the value loss"""
     max_grad_norm: Positive = 0.5
     """the gradient clip, applied to the trunk and to each head apart"""
@@ -106,9 +106,29 @@ class Args(Experiment):
     rewards: RewardConfig = field(default_factory=RewardConfig)
     recorder: Recording = field(default_factory=Recording)
 
+    first_flags = ("total_timesteps", "eval_only")  # --help lists them first
+    budget_flags = ("total_timesteps",)  # a resumed run may raise them
+    free_flags = ("eval_sampled", "max_skipped_updates")  # a resumed run may change them
+    incidental_flags = ("checkpoint_lstm", "ddp_timeout")  # ddp
+
     @property
     def rollout_steps(self) -> int:
         return self.num_steps or self.epochs
+
+    def idle_flags(self) -> Iterator[tuple[str, str]]:
+        yield from Experiment.idle_flags(self)
+        if world_size() == 1:  # ddp
+            yield "ddp_timeout", "with one rank"  # ddp
+        if self.feed_forward:
+            yield "lstm_layers checkpoint_lstm alert_lstm_saturation", "with --feed-forward"
+        if self.ent_coef == 0:
+            yield "ent_head_weights anneal_ent", "with --ent-coef 0"
+        if self.evaluation.eval_episodes == 0 and not self.recorder.record:
+            yield "eval_sampled", "with nothing to evaluate or record"
+        if self.eval_only:
+            training = flag_names(self, "learning_rate", "obs_momentum")
+            alerts = flag_names(self.alerts, "alert_entropy", "alert_lstm_saturation") + " alert_detail_updates"
+            yield f"{training} {flag_names(self.rewards)} {alerts}", "with --eval-only"
 
     def check(self) -> None:
         Experiment.check(self)
@@ -123,12 +143,12 @@ class Args(Experiment):
             raise UserError(f"--num-steps must be a multiple of --epochs ({self.epochs}): a rollout is whole episodes")
         if self.num_envs % self.group_size or self.num_envs % self.num_minibatches:
             raise UserError(f"--num-envs ({self.num_envs}) must be a multiple of --group-size and of --num-minibatches")
-        if self.num_envs % (world_size() * math.lcm(self.group_size, self.num_minibatches)):  # ddp
-            raise UserError("--num-envs must give each rank a multiple of --group-size and --num-minibatches")  # ddp
         if self.total_timesteps < self.num_envs * self.rollout_steps:
             raise UserError(f"--total-timesteps must be at least one rollout, {self.num_envs * self.rollout_steps}")
         if self.ent_target is not None and self.ent_coef == 0:
             raise UserError("--ent-target scales --ent-coef, which must then be above 0")
+        if self.num_envs % (world_size() * math.lcm(self.group_size, self.num_minibatches)):  # ddp
+            raise UserError("--num-envs must give each rank a multiple of --group-size and --num-minibatches")  # ddp
 
 
 def layer(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
@@ -248,10 +268,10 @@ def gae(rewards: Tensor, values: Tensor, next_values: Tensor, ended: Tensor, gam
 
 
 def mean_and_std(x: Tensor) -> tuple[Tensor, Tensor]:
-    sums = torch.stack([torch.ones_like(x).double(), x.double(), x.double().square()]).flatten(1).sum(1)
+    sums = torch.stack([torch.ones_like(x).double(), x.double(), x.double().square()]).flatten(1).sum(1)  # ddp
     dist.all_reduce(sums)  # ddp
-    mean, square = sums[1:] / sums[0]
-    return mean.float(), (square - mean * mean).clamp(min=0).sqrt().float()
+    mean, square = sums[1:] / sums[0]  # ddp
+    return mean.float(), (square - mean * mean).clamp(min=0).sqrt().float()  # ddp
 
 
 def normalise_advantages(advantages: Tensor, group_size: int, scale: bool) -> Tensor:
@@ -309,155 +329,227 @@ def make_agent(args: Args, spec: Spec) -> Agent:
     return Agent(spec, args.hidden_size, 0 if args.feed_forward else args.lstm_layers, args.checkpoint_lstm)
 
 
-def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
-    """PPO on any `VectorEnv`. It knows nothing of growth."""
-    machine, device, steps, width = args.machine, args.machine.device, args.rollout_steps, envs.num_envs
-    torch.manual_seed(derive_seed(args.seed))
-    agent = make_agent(args, envs.spec)
-    if run.checkpoint or args.init_from:
-        load_agent(agent, run.checkpoint or load_checkpoint(args.init_from or ""))
-    groups = parameter_groups(agent.to(device))
-    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
-    scaler, ent_gains = machine.scaler(), torch.ones(len(HEADS))
-    learner = {"optimizer": optimizer, "scaler": scaler}
-    if run.checkpoint:
-        load_state_dicts(learner, run.checkpoint)
-        ent_gains = run.checkpoint["ent_gains"]
-    policy: nn.Module = machine.compiled(agent)
-    policy = DistributedDataParallel(policy, forward_sync_buffers=False)  # ddp
-    loss_function = machine.compiled(ppo_loss)
+class Learner:
+    """The agent, and all that training it needs to keep."""
 
-    raw = envs.reset(run.step).apply(lambda x: x.to(device))
-    memory, start = agent.initial_memory(width), torch.ones(width, dtype=torch.bool, device=device)
-    obs = raw.apply(lambda x: x.new_zeros(steps, *x.shape))  # the rollout, normalised
-    actions = torch.zeros(steps, width, len(HEADS), dtype=torch.long, device=device)
-    logprobs, values, rewards, bootstraps = torch.zeros(4, steps, width, device=device)
-    starts, ended = torch.zeros(2, steps, width, dtype=torch.bool, device=device)
+    def __init__(self, args: Args, agent: Agent) -> None:
+        self.agent, self.groups = agent, parameter_groups(agent)
+        self.policy: nn.Module = args.machine.compiled(agent)
+        self.policy = DistributedDataParallel(self.policy, forward_sync_buffers=False)  # ddp
+        self.loss = args.machine.compiled(ppo_loss)
+        self.optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+        self.scaler, self.ent_gains, self.skipped_steps = args.machine.scaler(), torch.ones(len(HEADS)), 0
+
+    def checkpoint(self) -> dict[str, Any]:
+        parts = state_dicts({"optimizer": self.optimizer, "scaler": self.scaler})
+        return saved_agent(self.agent) | parts | {"ent_gains": self.ent_gains, "skipped_steps": self.skipped_steps}
+
+    def resume(self, saved: dict[str, Any]) -> None:
+        load_agent(self.agent, saved)
+        load_state_dicts({"optimizer": self.optimizer, "scaler": self.scaler}, saved)
+        self.ent_gains, self.skipped_steps = saved["ent_gains"], saved["skipped_steps"]
+
+
+class Rollout:
+    """Buffers of [steps, envs, ...], allocated once, and where the environments and the memory stand."""
+
+    def __init__(self, agent: Agent, raw: Obs, steps: int) -> None:
+        envs, device = len(raw.legal), raw.legal.device
+        self.raw, self.start = raw, torch.ones(envs, dtype=torch.bool, device=device)
+        self.memory = self.first_memory = agent.initial_memory(envs)
+        self.obs = raw.apply(lambda x: x.new_zeros(steps, *x.shape))  # normalised
+        self.actions = torch.zeros(steps, envs, len(HEADS), dtype=torch.long, device=device)
+        self.logprobs, self.values, self.rewards, self.next_values = torch.zeros(4, steps, envs, device=device)
+        self.starts, self.ended = torch.zeros(2, steps, envs, dtype=torch.bool, device=device)
+
+
+@torch.no_grad()
+def collect(args: Args, agent: Agent, envs: VectorEnv, rollout: Rollout, noise: Tensor, run: Run) -> float:
+    """Play, and fill the rollout. It returns the seconds that the environments took."""
+    machine, device, env_seconds = args.machine, args.machine.device, 0.0
+    rollout.first_memory = rollout.memory
 
     def value_of(raw: Obs) -> Tensor:
+        obs = agent.normalizer(raw.apply(lambda x: x.to(device))).apply(lambda x: x[None])
         with machine.autocast():
-            return agent(agent.normalizer(raw).apply(lambda x: x[None]), memory, torch.zeros_like(start)[None]).value[0]
+            return agent(obs, rollout.memory, torch.zeros_like(rollout.start)[None]).value[0]
 
-    batch_size = args.num_envs * steps
+    for t in range(len(noise)):
+        moments = agent.normalizer.moments(rollout.raw)
+        dist.all_reduce(moments)  # ddp
+        agent.normalizer.update(moments, args.obs_momentum)
+        for stored, x in zip(rollout.obs, agent.normalizer(rollout.raw), strict=True):
+            stored[t] = x
+        now = Obs(*(x[t, None] for x in rollout.obs)), rollout.memory, rollout.start[None]
+        with machine.autocast():
+            out = agent(*now, noise=noise[t, None])
+            if isinstance(envs, GrowthEnvs):  # its log says how likely each action was
+                envs.odds = action_odds(agent, *now, out.actions)
+        rollout.starts[t], rollout.actions[t], rollout.memory = rollout.start, out.actions[0], out.memory
+        rollout.logprobs[t], rollout.values[t] = out.logprob[0].sum(-1), out.value[0]
+
+        chosen, waiting = out.actions[0].cpu(), time.perf_counter()
+        step = envs.step(chosen)
+        env_seconds += time.perf_counter() - waiting
+        run.advance(args.num_envs, step.finished)
+
+        rollout.raw = step.obs.apply(lambda x: x.to(device, non_blocking=True))
+        rollout.start = (step.terminated | step.truncated).to(device, non_blocking=True)
+        rollout.rewards[t], rollout.ended[t], rollout.next_values[t] = step.reward, rollout.start, 0.0
+        if step.truncated.any():
+            assert step.final_obs is not None, "a truncation needs Step.final_obs"
+            rollout.next_values[t] = (step.truncated & ~step.terminated).to(device) * value_of(step.final_obs)
+    following = torch.cat([rollout.values[1:], value_of(rollout.raw)[None]])
+    rollout.next_values.copy_(torch.where(rollout.ended, rollout.next_values, following))
+    return env_seconds
+
+
+def minibatches(args: Args, generator: torch.Generator) -> Tensor:
+    """[minibatches, sequences]. Neighbours are dealt out at random, one to each, which spreads a group over them."""
+    dealt = torch.rand(args.num_envs // args.num_minibatches, args.num_minibatches, generator=generator)
+    dealt = dealt.chunk(world_size())[rank()]  # ddp
+    return (dealt.argsort(1) + args.num_minibatches * torch.arange(len(dealt))[:, None]).T.contiguous()
+
+
+def gradient_step(
+    args: Args, learner: Learner, rollout: Rollout, old: Targets, index: Tensor, ent_coefs: Tensor, value_clip: Tensor
+) -> tuple[dict[str, float], Tensor]:
+    """Replay the sequences that `index` names. It returns the statistics and the probability ratios."""
+    counts = learner.agent.heads_used[rollout.actions[:, index, 0]].sum((0, 1))
+    dist.all_reduce(counts)  # ddp
+    obs, memory = rollout.obs.apply(lambda x: x[:, index]), rollout.first_memory[:, :, index]
+    with args.machine.autocast():
+        out = learner.policy(obs, memory, rollout.starts[:, index], rollout.actions[:, index])
+    loss, stats = learner.loss(out, old, counts, ent_coefs, value_clip, args.clip_coef, args.vf_coef)
+    loss, stats = loss * world_size(), stats.clone()  # gradients are averaged, not summed  # ddp
+    dist.all_reduce(stats)  # so every rank stops, or skips, at the same step  # ddp
+    ratios = (out.logprob.detach().sum(-1) - old.logprob).exp()
+    learner.scaler.scale(loss).backward()
+    learner.scaler.unscale_(learner.optimizer)
+    norms = {
+        f"health/grad_norm/{part}": nn.utils.clip_grad_norm_(parameters, args.max_grad_norm)
+        for part, parameters in learner.groups.items()
+    }
+    numbers = fetch(dict(zip(STATS, stats, strict=True)) | norms)
+    if is_finite(numbers):
+        learner.scaler.step(learner.optimizer)
+    learner.scaler.update()
+    learner.optimizer.zero_grad()
+    return numbers, ratios
+
+
+def is_finite(stats: dict[str, float]) -> bool:
+    return all(map(math.isfinite, stats.values()))
+
+
+def optimise(
+    args: Args, learner: Learner, rollout: Rollout, advantages: Tensor, ent_coefs: Tensor, generator: torch.Generator
+) -> tuple[list[dict[str, float]], Tensor]:
+    """Several passes over the rollout. It returns each gradient step's statistics, and the last ratios."""
+    normalised, returns = normalise_advantages(advantages, args.group_size, args.norm_adv), advantages + rollout.values
+    targets, return_std = Targets(rollout.logprobs, rollout.values, normalised, returns), mean_and_std(returns)[1]
+    value_clip = args.clip_coef * return_std if args.clip_vloss else torch.full_like(return_std, math.inf)
+    history, ratios = [], torch.ones_like(advantages)
+    for _ in range(args.update_epochs):
+        for index in minibatches(args, generator).to(advantages.device):
+            old = Targets(*(x[:, index] for x in targets))
+            stats, ratios[:, index] = gradient_step(args, learner, rollout, old, index, ent_coefs, value_clip)
+            history.append(stats)
+        if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
+            break
+    return history, gather_columns(ratios)  # ddp
+
+
+def loss_metrics(history: list[dict[str, float]]) -> dict[str, float]:
+    """Means over the gradient steps, with each head's entropy also as a share of its maximum."""
+    metrics = {tag: sum(stats[tag] for stats in history) / len(history) for tag in history[0]}
+    metrics["losses/entropy"] = sum(metrics[f"losses/head_entropy/{head}"] for head in HEADS)
+    for head in HEADS:
+        if (most := metrics.pop(f"losses/max_entropy/{head}")) > 0:
+            metrics[f"losses/entropy_share/{head}"] = metrics[f"losses/head_entropy/{head}"] / most
+    return metrics
+
+
+def health_metrics(rollout: Rollout, advantages: Tensor, ratios: Tensor) -> dict[str, float]:
+    """What the alerts watch."""
+    advantage_mean, advantage_std = mean_and_std(advantages)
+    health = {
+        "advantage_mean": advantage_mean,
+        "advantage_std": advantage_std,
+        "return_std": mean_and_std(advantages + rollout.values)[1],
+        "value_std": mean_and_std(rollout.values)[1],
+        "ratio_max": ratios.max(),
+        "ratio_max_step": ratios.argmax() // ratios.shape[1],
+        "ratio_max_env": ratios.argmax() % ratios.shape[1],
+    }
+    if len(rollout.memory):
+        health["lstm_saturation"] = (rollout.memory[:, 0].abs() > 0.99).float().mean()
+        health["lstm_cell_rms"] = rollout.memory[:, 1].square().mean().sqrt()
+    metrics = {f"health/{name}": value for name, value in fetch(health).items()}
+    unexplained = metrics["health/advantage_std"] / max(metrics["health/return_std"], 1e-8)
+    return metrics | {"losses/explained_variance": 1 - unexplained * unexplained}
+
+
+def adapt_entropy(gains: Tensor, metrics: dict[str, float], target: float) -> None:
+    """A head's coefficient grows while its entropy is under the target."""
+    for i, head in enumerate(HEADS):
+        if (share := metrics.get(f"losses/entropy_share/{head}")) is not None:
+            gains[i] = (gains[i] * math.exp(target - share)).clamp(0.01, 100)
+
+
+def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
+    """PPO on any `VectorEnv`."""
+    device, steps, batch_size = args.machine.device, args.rollout_steps, args.num_envs * args.rollout_steps
+    torch.manual_seed(derive_seed(args.seed))
+    agent = make_agent(args, envs.spec)
+    if args.init_from and not run.checkpoint:
+        load_agent(agent, load_checkpoint(args.init_from), partial=True)
+    learner = Learner(args, agent.to(device))
+    if run.checkpoint:
+        learner.resume(run.checkpoint)
+    rollout = Rollout(agent, envs.reset(run.step).apply(lambda x: x.to(device)), steps)
+
     num_updates, skipped_in_a_row = args.total_timesteps // batch_size, 0
-    skipped_steps = run.checkpoint["skipped_steps"] if run.checkpoint else 0
     for update in range(run.step // batch_size, num_updates):
+        remaining, began = 1 - update / num_updates, time.perf_counter()
+        warmup, ent_decay = min(1.0, (update + 1) / (args.warmup_updates + 1)), remaining if args.anneal_ent else 1.0
+        lr = learner.optimizer.param_groups[0]["lr"] = (
+            args.learning_rate * warmup * (remaining if args.anneal_lr else 1)
+        )
+        ent_coefs = args.ent_coef * torch.tensor(args.ent_head_weights)
+        ent_coefs *= ent_decay if args.ent_target is None else learner.ent_gains
+
         # Randomness follows from the seed and the update's number, so a resumed run needs no generator state.
         generator = torch.Generator().manual_seed(derive_seed(args.seed, update))
-        noise = gumbel_noise(steps, args.num_envs, raw.legal, generator)
+        noise = gumbel_noise(steps, args.num_envs, rollout.raw.legal, generator)
         noise = noise.chunk(world_size(), 1)[rank()]  # ddp
-        remaining, first_memory, began, env_seconds = 1 - update / num_updates, memory, time.perf_counter(), 0.0
-
-        with torch.no_grad():
-            for t in range(steps):
-                moments = agent.normalizer.moments(raw)
-                dist.all_reduce(moments)  # ddp
-                agent.normalizer.update(moments, args.obs_momentum)
-                for stored, x in zip(obs, agent.normalizer(raw), strict=True):
-                    stored[t] = x
-                starts[t] = start
-                with machine.autocast():
-                    out = agent(Obs(*(x[t, None] for x in obs)), memory, start[None], noise=noise[t, None])
-                actions[t], logprobs[t], values[t] = out.actions[0], out.logprob[0].sum(-1), out.value[0]
-                memory = out.memory
-                chosen, waiting = actions[t].cpu(), time.perf_counter()
-                step = envs.step(chosen)
-                env_seconds += time.perf_counter() - waiting
-                run.advance(args.num_envs, step.finished)
-                raw = step.obs.apply(lambda x: x.to(device, non_blocking=True))
-                start = (step.terminated | step.truncated).to(device, non_blocking=True)
-                rewards[t], ended[t], bootstraps[t] = step.reward, start, 0.0
-                if step.truncated.any():
-                    assert step.final_obs is not None, "a truncation needs Step.final_obs"
-                    cut = (step.truncated & ~step.terminated).to(device)
-                    bootstraps[t] = cut * value_of(step.final_obs.apply(lambda x: x.to(device)))
-            next_values = torch.where(ended, bootstraps, torch.cat([values[1:], value_of(raw)[None]]))
-            advantages = gae(rewards, values, next_values, ended, args.gamma, args.gae_lambda)
-            returns = advantages + values
-            targets = Targets(
-                logprobs, values, normalise_advantages(advantages, args.group_size, args.norm_adv), returns
-            )
-            (advantage_mean, advantage_std), return_std = mean_and_std(advantages), mean_and_std(returns)[1]
-
-        warmup = min(1.0, (update + 1) / (args.warmup_updates + 1))
-        lr = optimizer.param_groups[0]["lr"] = args.learning_rate * warmup * (remaining if args.anneal_lr else 1.0)
-        ent_decay = remaining if args.anneal_ent else 1.0
-        ent_coefs = args.ent_coef * torch.tensor(args.ent_head_weights)
-        ent_coefs = (ent_coefs * (ent_decay if args.ent_target is None else ent_gains)).to(device)
-        value_clip = args.clip_coef * return_std if args.clip_vloss else torch.full_like(return_std, math.inf)
-        ratios, history = torch.ones_like(logprobs), []
+        env_seconds = collect(args, agent, envs, rollout, noise, run)
+        advantages = gae(
+            rollout.rewards, rollout.values, rollout.next_values, rollout.ended, args.gamma, args.gae_lambda
+        )
         with run.profiling("update"):
-            for _ in range(args.update_epochs):
-                # Neighbours are dealt out at random, one to each minibatch, so that any number of ranks gets the same
-                # minibatches, and a group is spread over them. `order` is [sequences, minibatches].
-                dealt = torch.rand(args.num_envs // args.num_minibatches, args.num_minibatches, generator=generator)
-                dealt = dealt.chunk(world_size())[rank()]  # ddp
-                order = dealt.argsort(1) + args.num_minibatches * torch.arange(len(dealt))[:, None]
-                for index in order.T.contiguous().to(device):
-                    counts = agent.heads_used[actions[:, index, 0]].sum((0, 1))
-                    dist.all_reduce(counts)  # ddp
-                    old = Targets(*(x[:, index] for x in targets))
-                    with machine.autocast():
-                        batch = Obs(*(x[:, index] for x in obs))
-                        out = policy(batch, first_memory[:, :, index], starts[:, index], actions[:, index])
-                    loss, stats = loss_function(out, old, counts, ent_coefs, value_clip, args.clip_coef, args.vf_coef)
-                    loss, stats = loss * world_size(), stats.clone()  # gradients are averaged, not summed  # ddp
-                    dist.all_reduce(stats)  # so every rank stops, or skips, at the same step  # ddp
-                    ratios[:, index] = (out.logprob.detach().sum(-1) - old.logprob).exp()
-                    scaler.scale(loss).backward()
-                    scaler.unscale_(optimizer)
-                    norms = {
-                        f"health/grad_norm/{part}": nn.utils.clip_grad_norm_(parameters, args.max_grad_norm)
-                        for part, parameters in groups.items()
-                    }
-                    history.append(fetch(dict(zip(STATS, stats, strict=True)) | norms))
-                    if all(map(math.isfinite, history[-1].values())):
-                        scaler.step(optimizer)
-                    scaler.update()
-                    optimizer.zero_grad()
-                if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
-                    break
+            history, ratios = optimise(args, learner, rollout, advantages, ent_coefs.to(device), generator)
 
-        ratios = gather_columns(ratios)  # ddp
-        good = [stats for stats in history if all(map(math.isfinite, stats.values()))]
-        skipped_steps += len(history) - len(good)
-        metrics = {tag: sum(stats[tag] for stats in good or history) / len(good or history) for tag in history[0]}
-        metrics["losses/entropy"] = sum(metrics[f"losses/head_entropy/{head}"] for head in HEADS)
-        for i, head in enumerate(HEADS):
-            if (most := metrics.pop(f"losses/max_entropy/{head}")) > 0:
-                share = metrics[f"losses/entropy_share/{head}"] = metrics[f"losses/head_entropy/{head}"] / most
-                if args.ent_target is not None and good:  # the coefficient grows while entropy is under its target
-                    ent_gains[i] = (ent_gains[i] * math.exp(args.ent_target * ent_decay - share)).clamp(0.01, 100)
-            metrics[f"charts/ent_coef/{head}"] = float(ent_coefs[i])
-        health = {
-            "advantage_mean": advantage_mean,
-            "advantage_std": advantage_std,
-            "return_std": return_std,
-            "value_std": mean_and_std(values)[1],
-            "ratio_max": ratios.max(),
-            "ratio_max_step": ratios.argmax() // ratios.shape[1],
-            "ratio_max_env": ratios.argmax() % ratios.shape[1],
-        }
-        if agent.lstm:
-            health["lstm_saturation"] = (memory[:, 0].abs() > 0.99).float().mean()
-            health["lstm_cell_rms"] = memory[:, 1].square().mean().sqrt()
-        metrics |= {f"health/{name}": value for name, value in fetch(health).items()}
-        unexplained = metrics["health/advantage_std"] / max(metrics["health/return_std"], 1e-8)
+        good = list(filter(is_finite, history))
+        learner.skipped_steps += len(history) - len(good)
+        metrics = loss_metrics(good or history) | health_metrics(rollout, advantages, ratios)
+        if args.ent_target is not None and good:
+            adapt_entropy(learner.ent_gains, metrics, args.ent_target * ent_decay)
+        metrics |= {f"charts/ent_coef/{head}": float(coef) for head, coef in zip(HEADS, ent_coefs, strict=True)}
         metrics |= {
-            "losses/explained_variance": 1 - unexplained * unexplained,
             "charts/learning_rate": lr,
             "charts/gradient_steps": len(history),
             "charts/learner_time_share": 1 - env_seconds / (time.perf_counter() - began),
-            "health/skipped_steps": skipped_steps,
+            "health/skipped_steps": learner.skipped_steps,
         }
-        run.log(metrics, num_updates * batch_size, {"advantages": advantages, "values": values, "ratios": ratios})
+        run.log(
+            metrics, num_updates * batch_size, {"advantages": advantages, "values": rollout.values, "ratios": ratios}
+        )
         skipped_in_a_row = 0 if good else skipped_in_a_row + 1
         if skipped_in_a_row >= args.max_skipped_updates:
             raise RunFailure(f"{skipped_in_a_row} updates in a row had non-finite gradients (--max-skipped-updates)")
         if good:
-            run.save(
-                saved_agent(agent) | state_dicts(learner) | {"ent_gains": ent_gains, "skipped_steps": skipped_steps}
-            )
+            run.save(learner.checkpoint())
     return agent
 
 
@@ -467,9 +559,7 @@ def load_controller(source: str | Path, sample: bool = False) -> AgentController
 
 
 @joined  # ddp
-def main(
-    args: Args, blueprints: Mapping[str, Blueprint] = BLUEPRINTS, reward: Reward | None = None, script: str = __file__
-) -> None:
+def main(args: Args, blueprints: Blueprints = BLUEPRINTS, reward: Reward | None = None, script: str = __file__) -> None:
     """A caller with its own blueprints or reward passes its `__file__`, so that its runs are named and kept apart."""
     if reward and args.rewards != RewardConfig():
         raise UserError("this script has its own reward, so --reward-mode and its amounts would have no effect")
@@ -478,7 +568,8 @@ def main(
         if args.eval_only:
             load_controller(args.eval_only).act([state], None)
         elif args.init_from and not resumed_folder(args):
-            load_agent(make_agent(args, growth_spec(state, observe)), load_checkpoint(args.init_from, needs="agent"))
+            agent = make_agent(args, growth_spec(state, observe))
+            load_agent(agent, load_checkpoint(args.init_from, needs="agent"), partial=True)
 
     with experiment(args, script, blueprints, vet) as (run, pool):
         if args.eval_only:

@@ -94,6 +94,7 @@ def main(args: Args) -> None:
     else:
         make, scale = RepeatPreviousEasy, 10.0
         settings = replace(settings, total_timesteps=100_000, gamma=0.5, ent_coef=0.01)
+    settings.machine.claim_process()
     with Run(settings, __file__) as run:
         agent = ppo.train(settings, GymEnvs(make, settings.num_envs, args.seed * 10**6, scale), run).cpu()
     returns = greedy_returns(agent, GymEnvs(make, EVALUATION_EPISODES, EVALUATION_SEED, scale))

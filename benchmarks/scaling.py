@@ -17,8 +17,9 @@ from statistics import fmean
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from throughput import PlantTwo
 
-from esper_harness.env import prepare, task_id
+from esper_harness.env import task_id
 from esper_harness.pool import Pool
+from esper_harness.prepare import prepare
 from esper_harness.settings import Experiment, HostTraining
 
 EPISODES_PER_UPDATE, STEPS_PER_EPISODE = Experiment().num_envs, Experiment().epochs

@@ -10,8 +10,9 @@ from dataclasses import replace
 from throughput import PlantTwo
 
 from esper_harness.cli import cli
-from esper_harness.env import prepare, task_id
+from esper_harness.env import task_id
 from esper_harness.pool import Pool
+from esper_harness.prepare import prepare
 from esper_harness.settings import Experiment
 
 
@@ -27,8 +28,8 @@ def main(args: Experiment) -> None:
     pools, warm_up, seconds = {}, {}, dict.fromkeys(machines, 0.0)
     with ExitStack() as stack:
         for name, machine in machines.items():
-            world = prepare(replace(args, machine=machine))
-            pool = pools[name] = stack.enter_context(Pool(world, len(tasks), args.num_workers))
+            setup = prepare(replace(args, machine=machine))
+            pool = pools[name] = stack.enter_context(Pool(setup, len(tasks), args.num_workers))
             began = time.perf_counter()
             pool.play(PlantTwo(), tasks)
             warm_up[name] = time.perf_counter() - began
@@ -36,7 +37,7 @@ def main(args: Experiment) -> None:
         for _ in range(args.epochs):
             for name, pool in pools.items():
                 began = time.perf_counter()
-                states[name] = pool.step(PlantTwo().act(states[name], None)[0])
+                states[name] = pool.play_epoch(PlantTwo().act(states[name], None)[0])
                 seconds[name] += time.perf_counter() - began
     for name in machines:
         print(

@@ -20,11 +20,12 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import esper_core as core
 from esper_core import WAIT, Action, Op, State
+from esper_harness.builtin_tasks import DECAY_SHARE, BuiltInTask
 from esper_harness.cli import cli
-from esper_harness.env import DECAY_SHARE, SEEDS, Environment, World, prepare, task_id
+from esper_harness.env import SEEDS, Setup, task_id
 from esper_harness.machine import Machine
 from esper_harness.pool import Pool
-from esper_harness.presets import EnvConfig
+from esper_harness.prepare import prepare
 from esper_harness.ranks import local_cores
 from esper_harness.settings import Count, Experiment
 
@@ -58,13 +59,15 @@ class PlainEpisode:
     It shares Esper's hosts, slots, batch order and validation sample, so that the scores can be compared.
     """
 
-    def __init__(self, world: World, task: int, fused: bool | None = None) -> None:
-        self.world, self.config, self.task, self.fused = world, world.config, task, fused
-        sampler = Environment(world)
-        sampler.begin(task)
-        self.val_indices = sampler.val_indices
-        self.order = sampler.next_indices(sampler.steps * self.config.batch_size).view(self.config.epochs, -1)
-        self.model = core.GrownModel(world.build_host(task), self.config.slots, world.example()[0])
+    def __init__(self, setup: Setup, number: int, fused: bool | None = None) -> None:
+        assert isinstance(setup.task, BuiltInTask)
+        self.setup, self.task, self.number, self.fused = setup, setup.task, number, fused
+        needed, orders = setup.epochs * self.task.steps_per_epoch * self.task.batch_size, self.task.orders(number)
+        order = next(orders)
+        while len(order) < needed:
+            order = torch.cat([order, next(orders)])
+        self.order = order[:needed].view(setup.epochs, -1)
+        self.model = core.GrownModel(setup.build_host(number), setup.slots, setup.example())
         self.optimizers: dict[nn.Module, torch.optim.Optimizer] = {}
         self.add_optimizer(self.model.host, [self.model.host])
         self.accuracy, self.steps = 0.0, 0
@@ -74,7 +77,7 @@ class PlainEpisode:
         decay = 0.01 if owner is self.model.host else 0.0
         self.optimizers[owner] = (
             torch.optim.SGD(groups, momentum=0.9, nesterov=True, fused=self.fused)
-            if self.config.optimizer == "sgd"
+            if self.task.optimizer_name == "sgd"
             else torch.optim.AdamW(groups, weight_decay=decay, fused=self.fused)
         )
 
@@ -83,11 +86,11 @@ class PlainEpisode:
         if action.op == Op.GERMINATE:
             families = tuple(f"{s.site.place.family}." for s in self.model.slots)
             name = [name for name in core.BLUEPRINTS if name.startswith(families)][action.blueprint]
-            seed = core.derive_seed(core.derive_seed(self.task, SEEDS), action.slot, epoch)
-            slot.germinate(name, core.BLENDS[action.blend], seed)
+            seed = core.derive_seed(core.derive_seed(self.number, SEEDS), action.slot, epoch)
+            slot.germinate(name, core.BLENDS[action.blend], seed, self.model.neighbour(slot))
             self.add_optimizer(slot, [slot.seed, slot.gate])
         elif action.op == Op.FOSSILIZE and slot.seed is not None:  # rounding may have put it just short of G5 here
-            slot.enter(core.Stage.FOSSILIZED, "controller")
+            slot.enter(core.Stage.FOSSILIZED, "controller", "")
         for slot in self.model.slots:
             slot.begin_epoch()
             if slot.seed is None:
@@ -95,12 +98,12 @@ class PlainEpisode:
 
     def train_batch(self, x: Tensor, y: Tensor, clip: bool) -> dict[nn.Module, Tensor]:
         core.cross_entropy(self.model(x), y).backward()
-        lr = self.config.lr * min(1.0, (1 - self.steps / self.config.epochs / self.config.batches) / DECAY_SHARE)
+        lr = self.task.lr * min(1.0, (1 - self.steps / self.setup.epochs / self.task.steps_per_epoch) / DECAY_SHARE)
         norms = {}
         for owner, optimizer in self.optimizers.items():
             if clip:
-                limit = (self.config.max_grad_norm or torch.inf) if owner is self.model.host else 1.0
-                norms[owner] = nn.utils.clip_grad_norm_(owner.parameters(), limit)
+                limit = (self.task.max_grad_norm or torch.inf) if owner is self.model.host else 1.0
+                norms[owner] = nn.utils.clip_grad_norm_([p for g in optimizer.param_groups for p in g["params"]], limit)
             for group in optimizer.param_groups:
                 group["lr"] = lr
             optimizer.step()
@@ -111,71 +114,76 @@ class PlainEpisode:
     @torch.no_grad()
     def validate(self, loader: DataLoader) -> float:
         self.model.eval()
-        hits = [(self.model(x.to(self.world.device)).argmax(-1).cpu() == y).flatten() for x, y in loader]
+        hits = [(self.model(x.to(self.setup.machine.device)).argmax(-1).cpu() == y).flatten() for x, y in loader]
         self.model.train()
         return 100 * torch.cat(hits).float().mean().item()
 
     def play(self, actions: Sequence[Action], train: TensorDataset, val: TensorDataset) -> float:
-        config, model, device = self.config, self.model, self.world.device
+        task, model, device = self.task, self.model, self.setup.machine.device
         for epoch, action in enumerate(actions):
             self.act(epoch, action)
-            for x, y in DataLoader(train, config.batch_size, sampler=self.order[epoch].tolist()):
+            for x, y in DataLoader(train, task.batch_size, sampler=self.order[epoch].tolist()):
                 norms = self.train_batch(x.to(device), y.to(device), clip=True)
-            indices = self.val_indices if epoch == len(actions) - 1 else self.val_indices[: config.val_size]
-            loader = DataLoader(val, self.world.eval_batch_size, sampler=indices.tolist())
+            indices = task.validation_indices(self.number, last_epoch=epoch == len(actions) - 1)
+            loader = DataLoader(val, task.eval_batch_size, sampler=indices.tolist())
             before, self.accuracy = self.accuracy, self.validate(loader)
             host_rms = norms[model.host].item() / model.host_params**0.5
             for slot in model.slots:
-                model.muted = slot
-                contribution = self.accuracy - self.validate(loader) if slot.state.alpha > 0 else None
-                model.muted = None
+                with core.muting([slot]):
+                    contribution = self.accuracy - self.validate(loader) if slot.state.alpha > 0 else None
                 rms = norms[slot].item() / slot.state.params**0.5 if slot in norms else 0.0
                 slot.end_epoch(self.accuracy - before, contribution, rms, host_rms)
-        return self.accuracy - core.rent(config.rent, model.params, model.host_params)
+        return self.accuracy - self.setup.prices.charge(core.Usage(model.params, model.host_params, 1, 1, 1, 1))
 
 
-def reference(config: EnvConfig, episodes: Sequence[tuple[int, list[Action]]]) -> tuple[float, list[float]]:
+def reference(setup: Setup, episodes: Sequence[tuple[int, list[Action]]]) -> tuple[float, list[float]]:
     """Seconds and validation scores. It runs in a fresh process, with torch's default threads and allocator."""
-    world = World(replace(config, channels_last=False, machine=Machine(cuda=config.machine.cuda)))
-    splits = [next(world.batches(s, torch.arange(n := world.data.count(s)), n)) for s in ("train", "val")]
+    assert isinstance(setup.task, BuiltInTask)
+    data = setup.task.data
+    setup = replace(setup, task=replace(setup.task, channels_last=False), machine=Machine(cuda=setup.machine.cuda))
+    splits = [next(data.batches(s, torch.arange(data.count(s)), data.count(s), False)) for s in ("train", "val")]
     train, val = (TensorDataset(x.cpu(), y.cpu()) for x, y in splits)
-    PlainEpisode(world, episodes[0][0]).play(episodes[0][1][:3], train, val)  # warm-up
+    PlainEpisode(setup, episodes[0][0]).play(episodes[0][1][:3], train, val)  # warm-up
     began = time.perf_counter()
-    scores = [PlainEpisode(world, task).play(actions, train, val) for task, actions in episodes]
-    config.machine.synchronize()
+    scores = [PlainEpisode(setup, task).play(actions, train, val) for task, actions in episodes]
+    setup.machine.synchronize()
     return time.perf_counter() - began, scores
 
 
-def limit(config: EnvConfig, episodes: Sequence[tuple[int, list[Action], list[State]]]) -> float:
+def limit(setup: Setup, episodes: Sequence[tuple[int, list[Action], list[State]]]) -> float:
     """Seconds of forward, backward and optimiser steps alone, with the seeds at the stages that they really had."""
-    config.machine.claim_process()
-    world, seconds = World(replace(config, machine=Machine(cuda=config.machine.cuda))), 0.0
+    setup.machine.claim_process()
+    setup, seconds = replace(setup, machine=Machine(cuda=setup.machine.cuda)), 0.0
     for number, (task, actions, states) in enumerate([episodes[0], *episodes]):  # the first is a warm-up
-        episode = PlainEpisode(world, task, fused=True)
+        episode = PlainEpisode(setup, task, fused=True)
         for epoch, action in enumerate(actions):
             episode.act(epoch, action)
-            batches = list(world.batches("train", episode.order[epoch], config.batch_size))
-            config.machine.synchronize()
+            batches = list(
+                episode.task.data.batches(
+                    "train", episode.order[epoch], episode.task.batch_size, episode.task.channels_last
+                )
+            )
+            setup.machine.synchronize()
             began = time.perf_counter()
             for x, y in batches:
                 episode.train_batch(x, y, clip=False)
-            config.machine.synchronize()
+            setup.machine.synchronize()
             seconds += (time.perf_counter() - began) * (number > 0)
             for slot, state in zip(episode.model.slots, states[epoch + 1].slots, strict=True):
                 slot.state = state
                 if state.blueprint is None:  # culled by the governor
-                    slot.build(None, None)
+                    slot.empty(state)
     return seconds
 
 
 def main(args: Args) -> None:
     args.check()
     args.machine.claim_process()
-    world, context = prepare(args), multiprocessing.get_context("spawn")
+    setup, context = prepare(args), multiprocessing.get_context("spawn")
     tasks, cores = [task_id("tuning", args.seed, n) for n in range(args.num_envs)], min(local_cores(), args.num_envs)
     seconds: dict[str, list[float]] = {"reference": [], "esper": [], "limit": []}
     with (
-        Pool(world, args.num_envs, args.num_workers) as pool,
+        Pool(setup, args.num_envs, args.num_workers) as pool,
         ProcessPoolExecutor(1, context) as plain,
         ProcessPoolExecutor(cores, context) as bare,
     ):
@@ -184,10 +192,10 @@ def main(args: Args) -> None:
             began = time.perf_counter()
             episodes = pool.play(PlantTwo(), tasks)
             seconds["esper"].append(time.perf_counter() - began)
-            elapsed, scores = plain.submit(reference, world.config, [(e.task, e.actions) for e in episodes]).result()
+            elapsed, scores = plain.submit(reference, setup, [(e.task, e.actions) for e in episodes]).result()
             seconds["reference"].append(elapsed)
             shares = [[(e.task, e.actions, e.states) for e in episodes[i::cores]] for i in range(cores)]
-            seconds["limit"].append(sum(bare.map(limit, [world.config] * cores, shares)) / cores)
+            seconds["limit"].append(sum(bare.map(limit, [setup] * cores, shares)) / cores)
     rates = {name: args.num_envs / median(times) for name, times in seconds.items()}
     means = {"reference": fmean(scores), "esper": fmean(episode.validation_score for episode in episodes)}
     if args.json:

@@ -5,22 +5,24 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import tyro
 
-from esper_core import BLUEPRINTS, WAIT, Blueprint, Op, State, UserError
-from esper_harness.env import Environment, World, prepare, task_id
+from esper_core import BLUEPRINTS, WAIT, Blueprints, Op, State, UserError
+from esper_harness.builtin_tasks import BuiltInTask
+from esper_harness.env import Environment, Setup, task_id
 from esper_harness.errors import RunFailure, compile_failure
 from esper_harness.export import check_exportable
-from esper_harness.files import digest
 from esper_harness.folder import check_resumable, read_record, resumed_folder
-from esper_harness.hosts import host_file
+from esper_harness.help_page import grouped_flags
 from esper_harness.pool import Pool
+from esper_harness.prepare import check_picklable, describe_environment, prepare
+from esper_harness.ranks import rank
 from esper_harness.run import Run
-from esper_harness.settings import Experiment, unflatten
+from esper_harness.settings import Experiment, flag, flatten, unflatten
 
 __all__ = ["cli", "experiment"]
 
@@ -35,12 +37,28 @@ class Terminated(BaseException):
 
 def parse(kind: type[T], argv: Sequence[str] | None = None) -> T:
     """With --resume, the saved settings take the place of the defaults."""
-    config = (tyro.conf.OmitArgPrefixes,)
-    args = tyro.cli(kind, args=argv, config=config)
-    if isinstance(args, Experiment) and (folder := resumed_folder(args)):
+    config, words = (tyro.conf.OmitArgPrefixes,), list(sys.argv[1:] if argv is None else argv)
+    if not issubclass(kind, Experiment):
+        return tyro.cli(kind, args=words, config=config)
+    if {"-h", "--help"} & set(words):
+        tyro.cli(grouped_flags(kind), args=["--help"], config=config)
+    args = tyro.cli(kind, args=words, config=config)
+    if folder := resumed_folder(args):
         saved = {name: value for name, value in read_record(folder)["args"].items() if name not in NOT_RESTORED}
-        args = tyro.cli(kind, args=argv, config=config, default=unflatten(kind(), saved))
+        args = tyro.cli(kind, args=words, config=config, default=unflatten(kind(), saved))
+    typed = [word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")]
+    args.typed_flags = (*typed, *(name.removeprefix("no_") for name in typed))
     return args
+
+
+def warn_of_idle_flags(args: Experiment) -> None:
+    """Of those that were typed, or that a program has set. They are not refused, since released commands must run."""
+    values, defaults = flatten(args), flatten(type(args)())
+    given = args.typed_flags or [name for name in values if values[name] != defaults[name]]
+    reasons = {name: reason for names, reason in args.idle_flags() for name in names.split()}
+    for name, reason in reasons.items():
+        if name in given and name in values and rank() == 0:
+            print(f"warning: {flag(name)} has no effect {reason}", file=sys.stderr)
 
 
 def cli(kind: type[T], main: Callable[[T], Any], argv: Sequence[str] | None = None) -> None:
@@ -82,24 +100,19 @@ def cli(kind: type[T], main: Callable[[T], Any], argv: Sequence[str] | None = No
     sys.exit(status)
 
 
-def describe_environment(world: World) -> dict[str, Any]:
-    """The facts that make two runs' tasks the same tasks."""
-    config = world.config
-    names = ("env_id", "epochs", "rent", "optimizer", "lr", "max_grad_norm", "batch_size", "batches", "val_size")
-    host = digest(host_file(config.host).read_bytes(), config.host.rpartition(":")[2]) if config.host else None
-    return {name: getattr(config, name) for name in names} | {
-        "data": world.data.fingerprint,
-        "host": host,
-        "kinds": list(config.kinds),
-        "slots": list(config.slots),
-    }
+def introduce(setup: Setup) -> str:
+    task, training = setup.task, f"An episode is {setup.epochs} epochs of {setup.task.steps_per_epoch} batches"
+    if isinstance(task, BuiltInTask):
+        data = f"inputs {task.data.shape}, {len(task.data.classes)} classes"
+        training = f"{data}. {training} of {task.batch_size}, with {task.optimizer_name} at {task.lr:g}"
+    return f"{task.name} on {setup.machine.device}: {training}.\nSlots: {' '.join(setup.slots)}"
 
 
 @contextmanager
 def experiment(
     args: Experiment,
     script: str,
-    blueprints: Mapping[str, Blueprint] = BLUEPRINTS,
+    blueprints: Blueprints = BLUEPRINTS,
     vet: Callable[[State], object] | None = None,
 ) -> Iterator[tuple[Run, Pool]]:
     """Check the flags, the data and the host; then start the workers and open the run folder.
@@ -108,23 +121,23 @@ def experiment(
     """
     args.check()
     check_resumable(args)
+    warn_of_idle_flags(args)
     args.machine.claim_process()
-    world = prepare(args, blueprints)
-    config = world.config
+    setup = prepare(args, blueprints)
+    pool = Pool(setup, args.num_envs, args.num_workers)
+    if pool.num_workers:
+        check_picklable(setup)
+    state = pool.sample_state
     if vet:
-        vet(world.sample_state)
+        vet(state)
     if args.export:
-        check_exportable(world, task_id("train", 0, 0))
-    with Pool(world, args.num_envs, args.num_workers) as pool, Run(args, script, describe_environment(world)) as run:
-        run.say(
-            f"{config.env_id} on {world.device}: inputs {world.data.shape}, {len(world.data.classes)} classes. "
-            f"An episode is {config.epochs} epochs of {config.batches} batches of {config.batch_size}, "
-            f"with {config.optimizer} at {config.lr:g}.\nSlots: {' '.join(config.slots)}"
-        )
+        check_exportable(setup)
+    with pool, Run(args, script, describe_environment(setup)) as run:
+        run.say(introduce(setup))
         if args.profile:  # the profiler cannot see into the workers, so one episode runs here
             with run.profiling("episode"):
-                env = Environment(world)
+                env = Environment(setup)
                 state = env.reset(task_id("train", args.seed, 0))
                 while not state.done:
-                    state = env.step(next((a for a in reversed(state.legal) if a.op != Op.CULL), WAIT))
+                    state = env.play_epoch(next((a for a in reversed(state.legal) if a.op != Op.CULL), WAIT))
         yield run, pool

@@ -14,7 +14,7 @@ from torch import Tensor
 from esper_core import UserError
 from esper_harness import readers, shapes
 from esper_harness.files import atomic, cache_folder, digest
-from esper_harness.readers import Splits, Wanted
+from esper_harness.readers import ImageOptions, Splits
 
 __all__: list[str] = []
 
@@ -50,7 +50,7 @@ def download(source: str) -> Path:
     return root
 
 
-def prepare_data(source: str, path: Path | None, wanted: Wanted, context: int) -> Path:
+def prepare_data(source: str, path: Path | None, options: ImageOptions, context: int) -> Path:
     """The decoded file for `path`, or for the named source if there is no path. Text has a `context` above 0."""
     if path is None and context:
         raise UserError("--data: text environments need a text file, such as Tiny Shakespeare or TinyStories")
@@ -61,20 +61,20 @@ def prepare_data(source: str, path: Path | None, wanted: Wanted, context: int) -
     files = readers.files_under(path.parent if readers.IDX_NAME.fullmatch(path.name) else path) if path else []
     stamps = [(str(f.absolute()), f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.exists()]
     code = [Path(str(file)).read_bytes() for file in (__file__, readers.__file__, shapes.__file__)]
-    file = cache_folder() / "data" / f"{digest(stamps, wanted.size, wanted.channels, context, *code)}.pt"
+    file = cache_folder() / "data" / f"{digest(stamps, options.size, options.channels, context, *code)}.pt"
     if file.exists():
-        wanted.check(path or Path(source), file.stat().st_size)
+        options.check(path or Path(source), file.stat().st_size)
         return file
     if path is None:
-        size = wanted.size or 14
-        wanted.check(Path(source), sum(SHAPES_COUNTS) * size * size * (wanted.channels or 1))
+        size = options.size or 14
+        options.check(Path(source), sum(SHAPES_COUNTS) * size * size * (options.channels or 1))
         drawn = [shapes.draw_shapes(count, size, seed) for seed, count in enumerate(SHAPES_COUNTS)]
-        named = [(readers.resize(source, x, wanted), np.array(shapes.CLASSES)[y]) for x, y in drawn]
+        named = [(readers.resize(source, x, options), np.array(shapes.CLASSES)[y]) for x, y in drawn]
         content = pack_images(Path(source), dict(zip(SPLITS, named, strict=True)))
     elif context:
-        content = pack_text(path, readers.read_text(path, wanted), context)
+        content = pack_text(path, readers.read_text(path, options), context)
     else:
-        content = pack_images(path, readers.read_images(path, wanted))
+        content = pack_images(path, readers.read_images(path, options))
     tensors = [value for value in content.values() if isinstance(value, Tensor)]
     content["fingerprint"] = digest(context, *(t.shape for t in tensors), *(t.numpy().data for t in tensors))
     with atomic(file) as output:
@@ -145,6 +145,15 @@ class Data:
             for split in SPLITS:  # windows that share one byte: the last label of one is the first input of the next
                 self.tensors[f"{split}_x"] = self.tensors[f"{split}_x"].unfold(0, self.context + 1, self.context)
         self.shape = (self.context,) if self.context else tuple(self.tensors["train_x"].permute(0, 3, 1, 2).shape[1:])
+
+    def about(self) -> dict[str, Any]:
+        """What the user of an exported model has to know."""
+        return {
+            "classes": self.classes,
+            "input": "bytes as int64" if self.context else "(pixels - mean) / std for each channel, as float32",
+            "pixel_range": [0, 255] if self.tensors["train_x"].dtype == torch.uint8 else "as in the data",
+            **self.scaling,
+        }
 
     def count(self, split: str) -> int:
         return len(self.tensors[f"{split}_x"])

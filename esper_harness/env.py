@@ -1,31 +1,25 @@
-"""One environment: a grower, plus the loop that trains its host on a task."""
+"""A task says what is trained. An environment trains it, one epoch for each of a controller's actions."""
 
-import copy
-import functools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 import esper_core as core
 from esper_core import Action, State, UserError, derive_seed, random_stream
-from esper_harness.data import Data
-from esper_harness.errors import describe
-from esper_harness.grower import Grower, total_norm
-from esper_harness.hosts import load_builder, pick_slots
-from esper_harness.presets import EnvConfig, configure
-from esper_harness.settings import Experiment
+from esper_harness.growth import Growth
+from esper_harness.machine import Machine
+from esper_harness.metrics import Objective, choose_objective
+from esper_harness.seed_training import SEED_LR, SeedRate
 
-__all__ = ["task_id"]
+__all__ = ["Environment", "Task", "task_id"]
 
 TASK_SETS = ("train", "tuning", "test")
 KIND, WEIGHTS, ORDER, VALIDATION, DROPOUT, SEEDS = range(6)  # a task's random streams
-DECAY_SHARE = 0.4
-FINAL_VALIDATION_FACTOR = 4
 
 
 def task_id(task_set: str, seed: int, number: int) -> int:
@@ -33,208 +27,214 @@ def task_id(task_set: str, seed: int, number: int) -> int:
     return (seed * 10**8 + number) * 10 + TASK_SETS.index(task_set)
 
 
-class World:
-    """What the environments of one process share: the data and the way to build hosts."""
+class Task:
+    """What is trained: host, batches, loss, metric, optimiser and length. Write `build_host` and `batches` at least.
 
-    def __init__(self, config: EnvConfig) -> None:
-        self.config, self.device = config, config.machine.device
-        self.data = Data(config.data_file, self.device)
-        self.builder: Callable[[int], nn.Module] | None = load_builder(config.host) if config.host else None
-        config.machine.synchronize()  # each environment reads the data from a stream of its own
+    A task number picks one instance. Torch's random stream follows from that number in every method that gets it.
+    The object goes to the workers by pickle, so define its class at the top level of a file.
+    """
 
-    def faults(self, task: int) -> tuple[str, core.Faults]:
-        if self.builder:
-            return "own", {}
-        rng, blocks = np.random.default_rng(derive_seed(task, KIND)), len(self.config.widths)
-        kind = self.config.kinds[rng.integers(len(self.config.kinds))]
-        faults = core.draw_faults(kind, blocks, rng)
-        return kind, dict.fromkeys(faults, range(blocks)) if self.config.faults_everywhere else faults
-
-    def build_host(self, task: int, widths: Sequence[int] = ()) -> nn.Module:
-        classes = len(self.data.classes)
-        with random_stream(derive_seed(task, WEIGHTS)):
-            if self.builder:
-                host = self.builder(classes)
-            else:
-                build = core.gpt_host if self.data.context else core.cnn_host
-                host = build(self.data.shape[0], classes, widths or self.config.widths, self.faults(task)[1])
-        if self.config.channels_last:
-            host.to(memory_format=torch.channels_last)
-        return host.to(self.device).train()
-
-    def batches(self, split: str, indices: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        return self.data.batches(split, indices, size, self.config.channels_last)
-
-    def example(self) -> tuple[Tensor, Tensor]:
-        return next(self.batches("train", torch.arange(2), 2))
-
-    @functools.cached_property
-    def sample_state(self) -> State:
-        """For the names of the slots, blueprints and features, which every task shares."""
-        return Environment(self).reset(task_id("train", 0, 0))
+    slots: Sequence[str] = ()  # () has them picked
+    steps_per_epoch = 8
+    eval_episodes = 48
+    blueprints: core.Blueprints = core.BLUEPRINTS
+    rules: core.Rules | None = None  # None takes those of the blueprints
+    seed_lr: SeedRate = None
+    metric: Any = None  # a method (output, labels) -> points; None takes the usual one for the labels
+    fingerprint: str | None = None  # names the data. With it, twins are cached; it must change whenever the data does
+    guard_early_epochs = True  # whether the governor judges an epoch before it has three to compare it with
 
     @property
-    def eval_batch_size(self) -> int:
-        """Large enough to hide each call's overhead, small enough for the activations to stay in the CPU's cache."""
-        return max(self.config.batch_size, 256 if math.prod(self.data.shape) <= 256 and not self.data.context else 64)
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def build_host(self, number: int) -> nn.Module:
+        raise NotImplementedError
+
+    def batches(self, number: int, split: str) -> core.Batches:
+        """The batches of "train", "val" or "test". Training asks again whenever it runs out."""
+        raise NotImplementedError
+
+    def validation(self, number: int, last_epoch: bool) -> core.Batches:
+        """What is measured after each epoch."""
+        return self.batches(number, "val")
+
+    def loss(self, output: Any, labels: Any) -> Tensor:
+        return core.cross_entropy(output, labels)
+
+    def optimizer(self, host: nn.Module, machine: Machine) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(host.parameters(), SEED_LR)
+
+    def train_step(self, env: "Environment", batch: core.Batch) -> None:
+        """One step of the host. Between the two calls, `env.host` has its true gradients, and its seeds have none."""
+        env.backward(env.loss(batch))
+        env.update()
+
+    def kind(self, number: int) -> str:
+        """A word for this instance, by which reports group the scores. No controller sees it."""
+        return "own"
+
+    def widened(self, number: int, params: int) -> "Task | None":
+        """For --controls: this task with a host of about this many parameters, if there is a way to widen it."""
+        return None
+
+    def objective(self, host: nn.Module, validation: core.Batches) -> Objective:
+        return choose_objective(host, validation, self.loss, self.metric)
+
+    def describe(self) -> dict[str, Any]:
+        """The plain values that make two runs' tasks the same tasks. They go into the run folder."""
+        return plain_attributes(self) | {"env_id": self.name, "batches": self.steps_per_epoch, "data": self.fingerprint}
+
+
+def plain_attributes(thing: Any) -> dict[str, Any]:
+    names = [item.name for item in fields(thing)] if is_dataclass(thing) else vars(thing)
+    values = {name: getattr(thing, name) for name in names}
+    return {name: value for name, value in values.items() if isinstance(value, int | float | str | None)}
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """All that an environment needs, with no default left open. Each worker gets a copy."""
+
+    task: Task
+    epochs: int
+    slots: tuple[str, ...]
+    blueprints: dict[str, Any]
+    rules: core.Rules
+    prices: core.Prices
+    machine: Machine
+    flop_counts: dict[str, Any] = field(default_factory=dict)  # this process's, by host
+
+    def build_host(self, number: int) -> nn.Module:
+        with random_stream(derive_seed(number, WEIGHTS)):
+            return self.task.build_host(number).to(self.machine.device).train()
+
+    def batches(self, number: int, split: str) -> Iterator[core.Batch]:
+        """Each is drawn on a stream of its own, so that a twin gets the same ones. Those for training never end."""
+        seeds = itertools.count(derive_seed(number, ORDER, ("train", "val", "test").index(split)))
+        while True:
+            with random_stream(next(seeds)):
+                batches = iter(self.task.batches(number, split))
+            for count in itertools.count():  # noqa: B007
+                with random_stream(next(seeds)):
+                    batch = next(batches, None)
+                if batch is None:
+                    break
+                yield batch
+            if count == 0:
+                raise UserError(f"the task {self.task.name} gives no {split} batches")
+            if split != "train":
+                return
+
+    def validation(self, number: int, last_epoch: bool = False) -> list[core.Batch]:
+        with random_stream(derive_seed(number, VALIDATION)):
+            return list(self.task.validation(number, last_epoch))
+
+    def example(self, number: int = 0) -> core.Inputs:
+        return core.repeat_first(core.unpack(next(self.batches(number, "train")), self.machine.device)[0], 2)
 
 
 class Environment:
-    def __init__(self, world: World) -> None:
-        self.world, self.config = world, world.config
-        self.stream = torch.cuda.Stream(world.device) if world.device.type == "cuda" else None
+    """One episode at a time. A task's `train_step` may use `host`, `optimizer`, `progress` and the methods it calls."""
 
-    def release(self) -> None:
-        """Hooks tie a host into a cycle, which would keep its memory until the collector's next full pass."""
-        for hook in self.grower.model.hooks if "grower" in vars(self) else ():
-            hook.remove()
+    def __init__(self, setup: Setup, stream: Any = None) -> None:
+        self.setup, self.task, self.machine, self.stream = setup, setup.task, setup.machine, stream
+        self.device = setup.machine.device
 
-    __del__ = release
+    def on_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self.stream) if self.stream else nullcontext()
 
-    @contextmanager
-    def on_device(self) -> Iterator[None]:
-        with torch.cuda.stream(self.stream) if self.stream else nullcontext():
-            yield
+    def autocast(self) -> AbstractContextManager[Any]:
+        return self.machine.autocast() if self.machine.amp else nullcontext()
 
-    def begin(self, task: int, steps: int = 0) -> None:
-        """Fix the task's batch order and validation sample."""
-        self.task, self.steps = task, steps or self.config.epochs * self.config.batches
-        self.order, self.passes = torch.empty(0, dtype=torch.long), 0
-        count, rng = self.world.data.count("val"), np.random.default_rng(derive_seed(task, VALIDATION))
-        size = min(count, FINAL_VALIDATION_FACTOR * self.config.val_size)
-        self.val_indices = torch.from_numpy(rng.choice(count, size, replace=False))
+    @property
+    def progress(self) -> float:
+        """The share of the episode's steps that are done."""
+        return self.steps_done / self.steps
 
-    def reset(self, task: int, widths: Sequence[int] = (), steps: int = 0) -> State:
-        """`widths` and `steps` change the host's size and training length, for the controls."""
-        config, world = self.config, self.world
-        self.release()
-        self.begin(task, steps)
-        self.seeds_by_epoch: list[list[tuple[int, str]]] = []  # slot and blueprint, to count FLOPs
-        with self.on_device():
-            self.host = world.build_host(task, widths)
-            self.parameters = list(self.host.parameters())
-            self.scaler = config.machine.scaler()
-            self.optimizer: torch.optim.Optimizer
-            if config.optimizer == "sgd":
-                # Fused SGD needs every gradient in its first step. A user's host does not promise that, and if the
-                # scaler skips that step, the momentum stays uninitialised memory.
-                fused = not config.host and not self.scaler.is_enabled()
-                self.optimizer = torch.optim.SGD(self.parameters, config.lr, momentum=0.9, nesterov=True, fused=fused)
-            else:
-                self.optimizer = torch.optim.AdamW(self.parameters, config.lr, fused=True)
-            with config.machine.autocast():
-                self.grower = Grower(
-                    self.host,
-                    self.optimizer,
-                    list(world.batches("val", self.val_indices[: config.val_size], world.eval_batch_size)),
-                    config.epochs,
-                    slots=config.slots,
-                    blueprints=config.blueprints,
-                    rent=config.rent,
-                    seed=derive_seed(task, SEEDS),
-                    checkpoint_seeds=config.machine.checkpoint_seeds,
-                )
-        if config.machine.compile:
+    def reset(self, number: int, steps: int = 0) -> State:
+        """`steps` changes the episode's length, for a control."""
+        setup, task = self.setup, self.task
+        self.number, self.steps, self.steps_done = number, steps or setup.epochs * task.steps_per_epoch, 0
+        self.batches = setup.batches(number, "train")
+        with self.on_device(), self.autocast():
+            self.host, validation = setup.build_host(number), setup.validation(number)
+            self.optimizer, self.scaler = task.optimizer(self.host, self.machine), self.machine.scaler()
+            example = core.unpack(validation[0], self.device)[0]
+            # Only a task with a fingerprint promises that hosts which print alike are alike.
+            counts = setup.flop_counts.setdefault(repr(self.host), {}) if task.fingerprint else None
+            self.growth = Growth(
+                core.GrownModel(self.host, setup.slots, example, setup.blueprints, setup.rules),
+                self.optimizer,
+                validation,
+                setup.epochs,
+                objective=task.objective(self.host, validation),
+                blueprints=setup.blueprints,
+                prices=setup.prices,
+                seed=derive_seed(number, SEEDS),
+                seed_lr=task.seed_lr,
+                checkpoint_seeds=self.machine.checkpoint_seeds,
+                guard_early_epochs=task.guard_early_epochs,
+                flop_counts=counts,
+            )
+        if self.machine.compile:
             self.compile_blocks()
-        return self.grower.state
+        return self.growth.state
 
     def compile_blocks(self) -> None:
         """Hooks run outside `forward`, so seeds come and go without a recompile. Equal blocks share one graph."""
-        for name in self.config.slots:
-            if not any(other.startswith(name + ".") for other in self.config.slots):
+        for name in self.setup.slots:
+            if not any(other.startswith(name + ".") for other in self.setup.slots):
                 block = self.host.get_submodule(name)
-                block.forward = self.config.machine.compiled(block.forward, policy=False)
+                block.forward = self.machine.compiled(block.forward, policy=False)
 
-    def next_indices(self, count: int) -> Tensor:
-        """The task's batch order: one shuffled pass over the training split after another."""
-        while len(self.order) < count:
-            total, rng = (
-                self.world.data.count("train"),
-                np.random.default_rng(derive_seed(self.task, ORDER, self.passes)),
-            )
-            needed = min(total, self.steps * self.config.batch_size)
-            self.order = torch.cat([self.order, torch.from_numpy(rng.permutation(total)[:needed].copy())])
-            self.passes += 1
-        indices, self.order = self.order[:count], self.order[count:]
-        return indices
+    def play_epoch(self, action: Action) -> State:
+        self.train_epoch(action)
+        return self.end_epoch()
 
     @torch.enable_grad()  # without workers, this runs inside a rollout's `no_grad`
     def train_epoch(self, action: Action) -> None:
         """Act, then train. On a GPU this only queues work, so that several environments overlap."""
-        config, grower = self.config, self.grower
-        first, last = (self.steps * epoch // config.epochs for epoch in (grower.epoch, grower.epoch + 1))
+        epoch = self.growth.epoch
         with self.on_device():
-            grower.act(action)
-            states = enumerate(slot.state for slot in grower.model.slots)
-            self.seeds_by_epoch.append([(i, state.blueprint) for i, state in states if state.blueprint])
-            indices = self.next_indices((last - first) * config.batch_size)
-            with random_stream(derive_seed(self.task, DROPOUT, grower.epoch), self.world.device):
-                for step, (x, y) in enumerate(self.world.batches("train", indices, config.batch_size), first):
-                    self.optimizer.param_groups[0]["lr"] = config.lr * min(1.0, (1 - step / self.steps) / DECAY_SHARE)
-                    self.train_batch(x, y)
-
-    def train_batch(self, x: Tensor, y: Tensor) -> None:
-        with self.config.machine.autocast() if self.config.machine.amp else nullcontext():
-            loss = core.cross_entropy(self.host(x), y)
-        if loss.requires_grad:  # a frozen host with no seeds has nothing to learn
-            self.scaler.scale(loss).backward()
-        self.grower.step(loss, self.scaler)
-        grads = [p.grad for p in self.parameters if p.grad is not None]
-        if not grads:
-            return
-        if self.config.max_grad_norm:
-            self.scaler.unscale_(self.optimizer)
-            factor = (self.config.max_grad_norm / total_norm(grads)).clamp(max=1.0)
-            for grad in grads:
-                grad.mul_(factor)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        for parameter in self.parameters:
-            parameter.grad = None
+            self.growth.act(action)
+            with random_stream(derive_seed(self.number, DROPOUT, epoch), self.device):
+                while self.steps_done < self.steps * (epoch + 1) // self.setup.epochs:
+                    batch = next(self.batches)
+                    self.samples = len(core.all_tensors(batch)[0])
+                    self.task.train_step(self, batch)
+                    self.steps_done += 1
 
     def end_epoch(self) -> State:
-        with self.on_device(), self.config.machine.autocast():
-            if self.grower.epoch == self.config.epochs - 1:
-                self.grower.validation = list(self.world.batches("val", self.val_indices, self.world.eval_batch_size))
-            return self.grower.end_epoch()
+        with self.on_device(), self.autocast():
+            if self.growth.epoch == self.setup.epochs - 1:
+                self.growth.validation = self.setup.validation(self.number, last_epoch=True)
+            return self.growth.end_epoch()
 
-    def step(self, action: Action) -> State:
-        self.train_epoch(action)
-        return self.end_epoch()
+    def loss(self, batch: core.Batch) -> Tensor:
+        inputs, labels = core.unpack(batch, self.device)
+        self.samples = len(core.all_tensors(inputs)[0])
+        with self.autocast():
+            return self.task.loss(core.call_host(self.host, inputs), labels)
 
+    def backward(self, loss: Tensor) -> None:
+        """It may be called for several batches before one `update`, except under fp16's loss scaling."""
+        if loss.requires_grad:  # a frozen host with no seeds has nothing to learn
+            self.scaler.scale(loss).backward()
+        self.growth.after_backward(loss, self.scaler, self.samples)
+        if self.scaler.is_enabled() and self.has_gradients():
+            self.scaler.unscale_(self.optimizer)
 
-def try_host(world: World, host: nn.Module) -> None:
-    """A forward and a backward pass on a copy."""
-    x, y = world.example()
-    with random_stream(0, world.device):
-        logits = copy.deepcopy(host)(x)
-    expected = (*y.shape, len(world.data.classes))
-    if not isinstance(logits, Tensor) or logits.shape != expected:
-        found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise UserError(f"--host: for inputs {tuple(x.shape)} it must return logits {expected}, not {found}")
-    if logits.requires_grad:
-        logits.sum().backward()
+    def has_gradients(self) -> bool:
+        return any(p.grad is not None for group in self.optimizer.param_groups for p in group["params"])
 
-
-def prepare(args: Experiment, blueprints: Mapping[str, core.Blueprint] = core.BLUEPRINTS) -> World:
-    """Decode the data and try the host out, so that a mistake shows before any long work."""
-    world, task = World(configure(args, blueprints)), task_id("train", 0, 0)
-    for channels_last in (True, False) if world.config.channels_last else (False,):
-        world.config = replace(world.config, channels_last=channels_last)
-        try:
-            try_host(world, world.build_host(task))
-            break
-        except UserError:
-            raise
-        except Exception as error:
-            if not channels_last:  # channels-last alone fails in a host that calls `view`
-                raise UserError(
-                    f"--host: the model fails on inputs of shape {world.data.shape}, with {describe(error)}. "
-                    "--host-image-size and --host-channels change that shape"
-                ) from error
-    slots = args.slots or tuple(f"block{i + 1}" for i in range(len(world.config.widths)))
-    host, example = world.build_host(task), world.example()[0]
-    if args.host and not args.slots:
-        slots = tuple(pick_slots(host, example))
-    world.config = replace(world.config, slots=tuple(site.place.name for site in core.probe(host, slots, example)))
-    return world
+    def update(self) -> None:
+        """Step the host's optimiser, and so the seeds', and clear the gradients."""
+        if not self.has_gradients():
+            self.growth.update_seeds()
+            return
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None

@@ -9,18 +9,21 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+from PIL import Image
 from torch.utils.tensorboard.summary import hparams
 
-from esper_core import Controller, UserError
+from esper_core import Controller, Episode, Prices, UserError
 from esper_harness.env import task_id
+from esper_harness.episode_log import average, summarise
 from esper_harness.export import export_model
 from esper_harness.files import write_atomic
-from esper_harness.pool import Episode, Pool
+from esper_harness.pool import Pool
 from esper_harness.ranks import gather, patient_group, share_out
 from esper_harness.run import Run
 from esper_harness.settings import flatten
 from esper_harness.stats import estimate
-from esper_harness.telemetry import average, summarise
+from esper_harness.twins import Finish
 
 __all__ = ["evaluate", "read_rows"]
 
@@ -34,24 +37,30 @@ CONTROLS = (
 )
 
 
-def make_row(episode: Episode, result: Row, twin: Row) -> Row:
+def make_row(episode: Episode, finish: Finish, twin: Row, prices: Prices) -> Row:
+    metric, usage = finish.grown
     planted = [line for line in episode.events if line["event"] == "germinated"]
-    row = {
+    return {
         "task": episode.task,
-        "twin_accuracy": twin["accuracy"],
-        "score": result["accuracy"] - twin["accuracy"] - result["rent"],
+        "accuracy": metric,
+        "twin_accuracy": twin["metric"],
+        "host_params": usage.twin_params,
+        "final_params": usage.params,
+        "rent": prices.charge(usage),
+        "score": prices.score(metric, twin["metric"], usage),
         "kind": episode.kind,
         "twin_loss": twin["loss"],
         "validation_score": episode.validation_score,
         "rollbacks": episode.states[-1].rollbacks,
         "plan": " ".join(f"{p['epoch']}:{p['slot']}:{p['blueprint']}:{p['blend']}" for p in planted),
+        "loss": finish.loss,
+        "train_flops": usage.train_flops,
+        "twin_train_flops": usage.twin_train_flops,
+        "inference_flops": usage.inference_flops,
+        "compute_rent": prices.compute_charge(usage),
+        **{f"{name}_score": prices.score(c.metric, twin["metric"], c.usage) for name, c in finish.controls.items()},
+        **{f"accuracy_{name}": share for name, share in finish.by_class.items()},
     }
-    for name, value in sorted(result.items(), key=lambda item: item[0].startswith("accuracy_")):
-        if name.endswith("_net") and not name.startswith("accuracy_"):
-            row[name.replace("_net", "_score")] = value - twin["accuracy"]
-        else:
-            row[name] = value
-    return {name: row[name] for name in FIRST_COLUMNS} | row
 
 
 def make_timeline(episode: Episode, twin: Row) -> Row:
@@ -62,12 +71,13 @@ def make_timeline(episode: Episode, twin: Row) -> Row:
             lanes[line["slot"]].append([line["epoch"], line["event"], line["blueprint"]])
     curves = {"accuracy": [state.val_accuracy for state in episode.states], "twin": twin["curve"]}
     rounded = {name: [round(value, 2) for value in curve] for name, curve in curves.items()}
-    return {"task": episode.task, "kind": episode.kind, "lanes": lanes} | rounded
+    return {"task": episode.task, "kind": episode.kind, "metric": episode.states[0].metric, "lanes": lanes} | rounded
 
 
 def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int = 0) -> list[Row]:
     """Score `controller`, print the table and export if asked. A fixed controller draws a flat line to compare with."""
-    args, count = run.args, pool.config.eval_episodes
+    args, count = run.args, run.args.evaluation.eval_episodes
+    count = pool.setup.task.eval_episodes if count is None else count
     options, split = args.evaluation, "test" if args.evaluation.eval_split == "test" else "val"
     tasks = [task_id(options.eval_split, options.eval_seed, number) for number in range(count)]
     group = patient_group()
@@ -81,40 +91,48 @@ def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int 
             twins = pool.call("twin", [(task, split) for task in mine])
             for episode, result, twin in zip(episodes, results, twins, strict=True):
                 if args.export:
-                    best = [max([*best, (episode.validation_score, episode.task, result.pop("model"))])]
+                    best = [max([*best, (episode.validation_score, episode.task, result.weights)])]
                 summary = summarise(episode, 0, {"episode": "evaluation"})
-                played.append((make_row(episode, result, twin), make_timeline(episode, twin), summary))
+                played.append(
+                    (make_row(episode, result, twin, pool.setup.prices), make_timeline(episode, twin), summary)
+                )
         outcomes += gather(played, group)
         run.progress("evaluating", len(outcomes), count, f"score {fmean(row['score'] for row, *_ in outcomes):+.2f}")
     rows, best = [row for row, *_ in outcomes], gather(best)
     if run.writes and rows:
-        write_results(run, rows, [timeline for _, timeline, _ in outcomes])
+        timelines = [timeline for _, timeline, _ in outcomes]
+        write_results(run, rows, timelines)
         log_results(run, rows, [summary for *_, summary in outcomes], flat_line_until)
-        run.say(table(rows, options.eval_split))
+        run.say(table(rows, options.eval_split, timelines[0]["metric"]))
         if args.export:
             _, task, weights = max(best)
-            export_model(
-                args.export, pool.world, task, weights, next(row for row in rows if row["task"] == task), split
-            )
+            metric = next(row["accuracy"] for row in rows if row["task"] == task)
+            export_model(args.export, pool.setup, task, weights, {f"{split}_{timelines[0]['metric']}": metric})
             run.say(f"Exported task {task}, which had the best validation score, to {args.export}")
+        draw_timeline(run, rows, timelines)
     gather([], group)  # the other ranks wait here for the export
     run.say(f"Curves: tensorboard --logdir {shlex.quote(str(run.folder.parent))}")
     return rows
 
 
 def write_results(run: Run, rows: Sequence[Row], timelines: list[Row]) -> None:
-    from esper_harness import plots  # matplotlib is slow to import, and workers import this module
-
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
     writer.writeheader()
     writer.writerows({k: round(v, 6) if isinstance(v, float) else v for k, v in row.items()} for row in rows)
     write_atomic(run.folder / "eval.csv", text.getvalue())
     write_atomic(run.folder / "timelines.json", json.dumps(timelines, separators=(",", ":")))
+
+
+def draw_timeline(run: Run, rows: Sequence[Row], timelines: list[Row]) -> None:
+    from esper_harness import plots  # matplotlib is slow to import, and workers import this module
+
     typical = sorted(range(len(rows)), key=lambda i: rows[i]["score"])[len(rows) // 2]
     figure = plots.timeline_figure({run.args.exp_name or run.script.stem: timelines[typical]})
-    write_atomic(run.folder / "timeline.png", plots.png(figure))
-    run.writer.add_image("growth/timeline", plots.pixels(figure), run.step + 1, dataformats="HWC")
+    picture = plots.png(figure)
+    write_atomic(run.folder / "timeline.png", picture)
+    pixels = np.asarray(Image.open(io.BytesIO(picture)).convert("RGB"))
+    run.writer.add_image("growth/timeline", pixels, run.step + 1, dataformats="HWC")
 
 
 def read_rows(folder: Path) -> list[dict[str, str]]:
@@ -145,19 +163,18 @@ def log_results(run: Run, rows: Sequence[Row], summaries: Sequence[Any], flat_li
         run.writer.file_writer.add_summary(summary)
 
 
-def table(rows: Sequence[Row], split: str) -> str:
+def table(rows: Sequence[Row], split: str, metric: str) -> str:
     def line(name: str, rows: Sequence[Row]) -> str:
         accuracy, twin, host, final = (fmean(row[column] for row in rows) for column in FIRST_COLUMNS[1:5])
         score = str(estimate([row["score"] for row in rows]))
         return f"{name:<20}{len(rows):>6}  {score:<25}{accuracy:>9.2f}{twin:>7.2f}  {host:,.0f} -> {final:,.0f}"
 
     kinds = sorted({row["kind"] for row in rows})
-    lines = [
-        f"\n{f'hosts ({split})':<20}{'tasks':>6}  {'score [95% interval]':<25}{'accuracy':>9}{'twin':>7}  parameters"
-    ]
+    hosts, column = f"hosts ({split})", "accuracy" if metric == "accuracy" else "metric"
+    lines = [f"\n{hosts:<20}{'tasks':>6}  {'score [95% interval]':<25}{column:>9}{'twin':>7}  parameters"]
     lines += [line(kind, [row for row in rows if row["kind"] == kind]) for kind in kinds if len(kinds) > 1]
     lines.append(line("all", rows))
     if "scratch_score" in rows[0]:
         shown = [(column, name) for column, name in CONTROLS if column in rows[0]]
         lines += [f"control: {name:<35}{estimate([row[column] for row in rows])}" for column, name in shown]
-    return "\n".join([*lines, "score = accuracy - twin's accuracy - rent, in percentage points"])
+    return "\n".join([*lines, f"score = {metric} - the twin's - rent, in points"])

@@ -45,7 +45,7 @@ def global_features(state: State) -> dict[str, float]:
         "epochs_done": tanh(state.epoch / 3),
         "train_loss": tanh(state.train_loss / 3),
         "val_loss": tanh(state.val_loss / 3),
-        "val_accuracy": state.val_accuracy / 100,
+        "val_accuracy": max(-1.0, min(1.0, state.val_accuracy / 100)),
         "plateau": tanh(state.plateau_epochs / 4),
         "stabilised": state.stabilised,
         "rent": tanh(state.rent_points / 6),

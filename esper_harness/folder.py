@@ -1,37 +1,38 @@
 """The run folder: finding it, locking it, and the settings that it keeps."""
 
-import fcntl
 import json
 import platform
 import sys
 import time
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
-from typing import Any, BinaryIO
+from types import MappingProxyType
+from typing import Any
+
+import filelock
 
 import esper_core
 from esper_core import UserError
 from esper_harness.checkpoint import read_json
 from esper_harness.files import digest, write_atomic
-from esper_harness.hosts import host_file
-from esper_harness.presets import environment_name
-from esper_harness.settings import Alerts, Evaluation, Experiment, flag, flatten
+from esper_harness.host_file import host_file
+from esper_harness.settings import Alerts, Evaluation, Experiment, Lifecycle, flag, flatten
 
 __all__ = ["read_record", "resumed_folder"]
 
-FOLDER_VERSION = 1
+FOLDER_VERSION = 2
 PACKAGES = ("torch", "torchvision", "numpy", "tyro", "tensorboard")
-# Flags that say where and how a run is carried out, and not what it finds.
+# The shared flags that say where and how a run is carried out, and not what it finds.
 INCIDENTAL = (
     *("run_dir", "resume", "export", "num_workers", "profile", "record", "record_episodes", "max_data_gb", "controls"),
-    *("ddp_timeout", "checkpoint_lstm", "checkpoint_seeds", *flatten(Alerts())),
+    *("checkpoint_seeds", *flatten(Alerts()), *Experiment.incidental_flags),
 )
 # A resumed run may also change these.
-RESUMABLE = (
-    *(*INCIDENTAL, *flatten(Evaluation()), "eval_sampled", "exp_name", "max_skipped_updates"),
-    *("compile", "compile_backend", "cuda", "torch_deterministic"),
-)
-BUDGETS = ("total_timesteps", "tune_episodes")
+FREE = (*flatten(Evaluation()), "exp_name", "compile", "compile_backend", "cuda", "torch_deterministic")
+# What version 1 did not record about its environment, since nothing could change it.
+ADDED_IN_VERSION_2 = MappingProxyType({"compute_rent": 0.0, "task_code": None, "price_code": None})
 RESULTS = ("eval.csv", "timelines.json", "timeline.png")
 
 
@@ -39,7 +40,18 @@ def read_record(folder: Path) -> dict[str, Any]:
     file = folder / "args.json"
     if not file.is_file():
         raise UserError(f"{folder} is not a run folder: it has no args.json")
-    return read_json(file, FOLDER_VERSION)
+    record = read_json(file, FOLDER_VERSION)
+    if not all(isinstance(record.get(key), dict) for key in ("args", "environment")):
+        raise UserError(f"{file} is damaged: it needs args and an environment")
+    if record["format_version"] == 1:
+        record["args"] = {"compute_rent": 0.0} | flatten(Lifecycle()) | record["args"]
+        record["incidental"] = list(INCIDENTAL)
+        if record["environment"]:
+            rules = esper_core.Rules()
+            if record["environment"]["env_id"] == "text-large":
+                rules = esper_core.Rules(incubation_steps=100)
+            record["environment"] |= ADDED_IN_VERSION_2 | {"rules": asdict(rules)}
+    return record
 
 
 def resumed_folder(args: Experiment) -> Path | None:
@@ -55,8 +67,8 @@ def settings_of(args: Experiment) -> dict[str, Any]:
     settings["host"] = args.host and f"{host_file(args.host)}:{args.host.rpartition(':')[2]}"
     if settings.get("record"):
         settings["record"] = str(Path(settings["record"]).resolve())
-    if "recording" in settings:
-        settings["recording"] = [str(Path(file).resolve()) for file in settings["recording"]]
+    for name in settings.keys() & args.input_flags:
+        settings[name] = [str(Path(file).resolve()) for file in settings[name]]
     return settings
 
 
@@ -64,37 +76,39 @@ def check_resumable(args: Experiment) -> None:
     folder = resumed_folder(args)
     if folder is None:
         return
-    saved, settings = read_record(folder)["args"], settings_of(args)
-    if foreign := [name for name in saved.keys() - settings.keys() if name not in RESUMABLE]:
+    record, settings = read_record(folder), settings_of(args)
+    saved, free = record["args"], (*record["incidental"], *args.incidental_flags, *FREE, *args.free_flags)
+    if foreign := [name for name in saved.keys() - settings.keys() if name not in free]:
         raise UserError(f"--resume: {folder} was made by another script, which has {flag(min(foreign))}")
     for name in saved.keys() & settings.keys():
         old, new = saved[name], settings[name]
-        if new != old and name not in RESUMABLE and not (name in BUDGETS and new > old):
-            how = "only be raised" if name in BUDGETS else "not change"
+        if new != old and name not in free and not (name in args.budget_flags and new > old):
+            how = "only be raised" if name in args.budget_flags else "not change"
             raise UserError(f"{flag(name)} can {how} in a resumed run: {folder} has {old}, and you passed {new}")
 
 
-def claim_folder(args: Experiment, script: Path) -> tuple[Path, BinaryIO]:
-    """The folder, and an open file whose lock lasts until it is closed or the process dies."""
+def claim_folder(args: Experiment, script: Path, env_id: str) -> tuple[Path, AbstractContextManager[Any]]:
+    """The folder, and a lock that lasts until its context ends or the process dies."""
     folder = resumed_folder(args) or args.run_dir
     if folder is None:
         stamp = int(time.time())
         while True:
-            folder = Path("runs") / f"{environment_name(args)}__{args.exp_name or script.stem}__{args.seed}__{stamp}"
+            folder = Path("runs") / f"{env_id}__{args.exp_name or script.stem}__{args.seed}__{stamp}"
             try:
                 folder.mkdir(parents=True)
                 break
             except FileExistsError:
                 stamp += 1
     folder.mkdir(parents=True, exist_ok=True)
-    lock = (folder / ".lock").open("ab")
+    lock = ExitStack()
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        lock.close()
+        lock.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
+    except filelock.Timeout:
         raise UserError(f"{folder} is in use by another running job") from None
-    except OSError as error:  # some network file systems have no locks
-        print(f"warning: cannot lock {folder} ({error.strerror}); keep other jobs out of it", file=sys.stderr)
+    except PermissionError:
+        raise
+    except (OSError, NotImplementedError) as error:  # some network file systems have no locks
+        print(f"warning: cannot lock {folder} ({error}); keep other jobs out of it", file=sys.stderr)
     if args.resume is None and any((folder / name).exists() for name in ("args.json", "checkpoint.pt", "eval.csv")):
         lock.close()
         raise UserError(f"--run-dir: {folder} already holds a run. Add --resume auto to continue it, or pick another")
@@ -105,7 +119,9 @@ def claim_folder(args: Experiment, script: Path) -> tuple[Path, BinaryIO]:
 
 def write_record(folder: Path, args: Experiment, script: Path, environment: dict[str, Any]) -> None:
     settings = settings_of(args)
-    recordings = {file: digest(Path(file).read_bytes()) for file in settings.get("recording", ())}
+    inputs = [file for name in args.input_flags for file in settings.get(name, ())]
+    recordings = {file: digest(Path(file).read_bytes()) for file in inputs}
+    incidental = sorted({*INCIDENTAL, *args.incidental_flags})
     if (folder / "args.json").exists():
         saved = read_record(folder)
         if changed := [file for file, old in saved.get("recordings", {}).items() if recordings.get(file) != old]:
@@ -114,13 +130,14 @@ def write_record(folder: Path, args: Experiment, script: Path, environment: dict
             print(f"warning: {saved['script']}.py began {folder}, and {script.name} continues it", file=sys.stderr)
         if changed := [name for name, value in saved["environment"].items() if environment.get(name) != value]:
             raise UserError(f"--resume: the environment's {changed[0]} is not what it was when {folder} began")
-        if any(settings.get(name, old) != old for name, old in saved["args"].items() if name not in INCIDENTAL):
+        if any(settings.get(name, old) != old for name, old in saved["args"].items() if name not in incidental):
             for file in filter(Path.exists, (folder / name for name in RESULTS)):  # they belong to the old settings
                 file.replace(file.with_stem(f"previous_{file.stem}"))
     record = {
         "format_version": FOLDER_VERSION,
         "script": script.stem,
         "args": settings,
+        "incidental": incidental,
         "recordings": recordings,
         "environment": environment,
         "versions": {"python": platform.python_version()} | {name: metadata.version(name) for name in PACKAGES},

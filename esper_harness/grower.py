@@ -1,260 +1,388 @@
-"""A model with its slots, lifecycle and governor. It has no training loop: ours or the user's drives it."""
+"""Growth inside a user's own training loop."""
 
-import functools
+import copy
+import gc
+import json
 import math
+import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, fields
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
 
 import esper_core as core
-from esper_core import BLENDS, BLUEPRINTS, WAIT, Action, Op, SeedSlot, Stage, State, UserError
-from esper_harness.governor import Governor
-from esper_harness.hosts import pick_slots
-from esper_harness.machine import fetch
+from esper_core import BLUEPRINTS, WAIT, Action, State, UserError
+from esper_harness.errors import describe
+from esper_harness.growth import Growth, Measurement, Progress, SlotMeasurement
+from esper_harness.identity import KNOWN_BLUEPRINTS, rules_for
+from esper_harness.metrics import Metric, choose_objective
+from esper_harness.seed_training import SeedRate
+from esper_harness.slot_picking import pick_slots
 
 __all__ = ["Grower"]
 
-HISTORY_EPOCHS = 3
-PLATEAU_POINTS = 0.5  # a smaller gain over the best accuracy so far lengthens the plateau
-STABLE_LOSS_FALL = 0.05  # the latch closes in the first epoch whose loss falls by less than this share
-FAILURE_DECAY = 0.8
-SEED_MAX_GRAD_NORM = 1.0
+STATE_VERSION = 1
+DECISIONS = 16  # with `steps`, unless `epochs` says otherwise
+SHARDED = "its weights are sharded over ranks, and a seed's cannot be. Use DistributedDataParallel"
+UNSUPPORTED = (
+    ("FullyShardedDataParallel", f"FSDP: {SHARDED}"),
+    ("FSDPModule", f"FSDP: {SHARDED}"),
+    ("DTensor", f"DTensor (FSDP or tensor parallelism): {SHARDED}"),
+    ("DeepSpeedEngine", "DeepSpeed: it runs the backward pass and the optimiser out of the grower's sight"),
+    ("ScriptModule", "TorchScript: it runs no hooks. Grow the plain module, and script it after detach()"),
+)
 
 
-def gradients(module: nn.Module) -> list[Tensor]:
-    return [p.grad for p in module.parameters() if p.grad is not None]
+def unwrap(model: nn.Module) -> tuple[nn.Module, str, Any]:
+    """The host inside any wrappers, the prefix that they add to its names, and DDP's process group or None."""
+    classes = {kind.__name__ for part in (*model.modules(), *model.parameters()) for kind in type(part).__mro__}
+    for name, reason in UNSUPPORTED:
+        if name in classes and (name != "ScriptModule" or isinstance(model, torch.jit.ScriptModule)):
+            raise UserError(f"a model cannot grow under {reason}")
+    prefix, group, wrappers = "", None, DistributedDataParallel | nn.DataParallel | core.GrownModel
+    while isinstance(model, wrappers) or type(model).__name__ == "OptimizedModule":  # the last is torch.compile's
+        if isinstance(model, DistributedDataParallel):
+            group = model.process_group
+        elif isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
+            raise UserError("a model cannot grow under DataParallel, whose replicas lack hooks of their own. Use DDP")
+        name, model = next(model.named_children())
+        prefix += f"{name}."
+    return model, prefix, group
 
 
-def total_norm(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.linalg.vector_norm(torch.cat([t.flatten() for t in tensors]))
+def check_arguments(validation: core.Batches, epochs: int | None, steps: int | None, numbers: dict[str, Any]) -> None:
+    if epochs is None and steps is None:
+        raise UserError("give the grower epochs, or steps=: it needs to know how long the training is")
+    for name, count in (("epochs", epochs), ("steps", steps)):
+        if count is not None and not (count >= 1 and count == int(count)):
+            raise UserError(f"{name} must be at least 1, and whole, not {count}")
+    if epochs and steps and epochs > steps:
+        raise UserError(f"{epochs} decisions (epochs) do not fit into {steps} steps")
+    for name, number in numbers.items():
+        if not (isinstance(number, int | float) and math.isfinite(number)) or (name == "seed_lr" and number <= 0):
+            raise UserError(f"{name} must be a finite number{', above 0' * (name == 'seed_lr')}, not {number!r}")
+    with core.random_stream(0):  # a DataLoader draws from the global stream when it starts
+        if isinstance(validation, Iterator | Mapping) or next(iter(validation), None) is None:
+            raise UserError("validation must be a list or DataLoader with at least one batch of (inputs, labels)")
 
 
-@functools.cache  # one object for each action, so that a message of many states pickles it once
-def planting(slot: int, blueprint: int, blend: str) -> Action:
-    return Action(Op.GERMINATE, slot, blueprint, BLENDS.index(blend))
+def allow_backward(host: nn.Module, args: Any, output: Any) -> Any:
+    """A forward hook for a wholly frozen host, whose loss would have no gradient until a seed is planted."""
+    parts = [core.output_part(output, name) for name in ("logits", "loss")]
+    parts = [part for part in parts if part is not None and part.is_floating_point() and not part.requires_grad]
+    if torch.is_grad_enabled() and parts:
+        for part in parts:
+            part.requires_grad_()  # type: ignore[union-attr]
+        return output.clone() if isinstance(output, Tensor) else output  # a leaf could not be changed in place
+    return output
 
 
-class Grower:
+class Grower(Growth):
     """Grows `host` inside any training loop: call `step` after each backward pass, and `end_epoch` after each epoch.
 
-    `validation` is a list or DataLoader of (inputs, labels). Seeds have their own optimisers, which follow
-    `optimizer`'s learning rate. With a `controller`, the grower asks it for each action; without one, call `act`.
-    `model` is the grown module, `state` the latest `State`, and `events` the lifecycle so far.
+    With `steps=N` it spreads its decisions over N optimiser steps, and needs no `end_epoch`. `validation` is a list or
+    DataLoader of (inputs, labels) or of mappings. A `controller` is asked for each epoch's action in that epoch's first
+    `step`; to choose one yourself, call `act` before that. The seeds are submodules of the host. `state` is the latest
+    `State`, `events` the lifecycle so far, and `model` the host with its slots. docs/own-loop.md has the rest.
     """
 
     def __init__(
         self,
         host: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | None,
         validation: core.Batches,
-        epochs: int,
+        epochs: int | None = None,
         controller: core.Controller | None = None,
         *,
+        steps: int | None = None,
         slots: Sequence[str] = (),
-        loss_function: core.LossFunction = core.cross_entropy,
-        blueprints: Mapping[str, core.Blueprint] = BLUEPRINTS,
+        loss_function: core.LossFunction | None = None,
+        metric: Metric | None = None,
+        blueprints: core.Blueprints | None = None,
         rules: core.Rules | None = None,
         rent: float = 2.0,
+        compute_rent: float = 0.0,
+        seed_lr: SeedRate = None,
         seed: int = 0,
         checkpoint_seeds: bool = False,
     ) -> None:
-        if epochs < 1:
-            raise UserError(f"epochs must be at least 1, not {epochs}")
-        with core.random_stream(0):  # a DataLoader draws from the global stream when it starts
-            batch = next(iter(validation), None)
-        if batch is None or isinstance(validation, Iterator):
-            raise UserError("validation must be a list or DataLoader with at least one batch of (inputs, labels)")
-        self.device = next(host.parameters()).device
-        self.example = batch[0][:2].to(self.device)
-        self.model = core.GrownModel(host, slots or pick_slots(host, self.example), self.example, blueprints, rules)
-        families = {slot.site.place.family for slot in self.model.slots}
-        self.blueprints = {name: b for name, b in blueprints.items() if name.split(".")[0] in families}
-        if not self.blueprints:
-            raise UserError(f"no blueprint fits these slots; their names must start with one of {sorted(families)}")
-        self.optimizer, self.validation, self.loss_function = optimizer, validation, loss_function
-        self.epochs, self.price, self.seed, self.checkpoint_seeds = epochs, rent, seed, checkpoint_seeds
-        self.controller, self.memory = controller, None
-        self.seed_optimizers: dict[SeedSlot, torch.optim.Optimizer] = {}
-        self.governor = Governor(self.model)
-        self.events: list[dict[str, Any]] = []
-        self.failures = dict.fromkeys(self.blueprints, 0.0)
-        self.batch_losses: list[Tensor] = []
-        self.gradient_rms: dict[str, Tensor] = {}
-        self.losses: list[float] = []
-        self.accuracies: list[float] = []
-        self.epoch = self.rollbacks = self.plateau_epochs = 0
-        self.stabilised = self.acted = False
-        facts = self.measure()
-        if self.governor.verdict(facts):
-            raise UserError("the host's loss or weights are not finite before any training")
-        self.conclude(facts)
+        started, numbers = time.perf_counter(), {"rent": rent, "compute_rent": compute_rent}
+        check_arguments(
+            validation, epochs, steps, numbers | ({} if seed_lr in (None, "host") else {"seed_lr": seed_lr})
+        )
+        host, prefix, group = unwrap(host)
+        while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):  # Accelerate's or Lightning's
+            optimizer = optimizer.optimizer  # type: ignore[union-attr]
+        frozen = not any(p.requires_grad for p in core.own_parameters(host))
+        if optimizer is None and (not frozen or seed_lr == "host"):
+            raise UserError(
+                "optimizer=None is for a wholly frozen host, after requires_grad_(False), and its own seed_lr"
+            )
+        blueprints = getattr(controller, "blueprint_table", BLUEPRINTS) if blueprints is None else blueprints
+        device = next(host.parameters()).device
+        try:
+            objective = choose_objective(host, validation, loss_function, metric)
+        except (IndexError, KeyError, RuntimeError, TypeError, ValueError, AttributeError) as error:
+            problem = f"the model, its loss or its metric fails on the first validation batch with {describe(error)}"
+            raise UserError(problem) from error
+        with core.random_stream(0):
+            self.example = core.repeat_first(core.unpack(next(iter(validation)), device)[0], 1)
+        names = [name.removeprefix(prefix) for name in ([slots] if isinstance(slots, str) else slots)]
+        names = names or pick_slots(host, self.example, blueprints)
+        self.controller, self.memory, self.steps, self.group = controller, None, steps, group
+        self.asked: list[State] = []  # the states that the controller has seen
+        self.mirrors: list[core.GrownModel] = []
+        self.steps_itself, self.scaled = optimizer is None, False
+        self.autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        self.seconds = self.own_seconds = 0.0
+        super().__init__(
+            core.GrownModel(host, names, self.example, blueprints, rules or rules_for(blueprints)),
+            optimizer,
+            validation,
+            epochs or min(DECISIONS, steps or 1),
+            objective=objective,
+            blueprints=blueprints,
+            prices=core.Prices(rent, compute_rent),
+            seed=self.from_rank_0(seed),
+            seed_lr=seed_lr,
+            checkpoint_seeds=checkpoint_seeds,
+            group=group,
+        )
+        if frozen:  # it comes off with the first slot's hooks
+            self.model.slots[0].hooks.append(host.register_forward_hook(allow_backward))
+        self.hooks = [slot.hooks for slot in self.model.slots]
+        self.clock = time.perf_counter()
+        self.seconds = self.own_seconds = self.clock - started
+
+    def from_rank_0(self, value: Any) -> Any:
+        box = [value]
+        if self.group is not None:
+            dist.broadcast_object_list(box, dist.get_global_rank(self.group, 0), self.group)
+        return box[0]
+
+    def catch_up(self) -> None:
+        """The user may have loaded other weights and seeds into the host since the last call."""
+        if any(slot.hooks is not hooks for slot, hooks in zip(self.model.slots, self.hooks, strict=True)):
+            raise UserError("this grower has been detached, or its host already has slots of a newer Grower")
+        if any(slot.loaded for slot in self.model.slots):
+            self.follow_slots()
+            for slot in self.model.slots:
+                slot.loaded = False
+            if not self.progress.acted:
+                self.governor.take_snapshot()
+                self.state = self.describe()
+
+    def decide(self) -> Action:
+        if self.controller is None or self.state.done or (self.group is not None and dist.get_rank(self.group) > 0):
+            return WAIT
+        self.asked.append(self.state)
+        actions, self.memory = self.controller.act([self.state], self.memory)
+        return actions[0]
 
     def act(self, action: Action) -> None:
-        """Carry out one of `state.legal`, and begin the next epoch."""
-        if self.state.done:
-            raise ValueError(f"the {self.epochs} epochs are over; give the grower as many epochs as your loop runs")
-        if self.acted:
-            raise ValueError("this epoch has had its action; call end_epoch first")
-        if action not in self.state.legal:
-            raise ValueError(f"illegal action {action} at epoch {self.epoch}")
-        slot = self.model.slots[action.slot]
-        if action.op == Op.GERMINATE:
-            self.plant(action)
-        elif action.op == Op.CULL:
-            slot.cull("controller")
-        elif action.op == Op.FOSSILIZE:
-            slot.fossilize()
-        for slot in self.model.slots:
-            slot.begin_epoch()
-        self.collect_transitions()
-        self.acted = True
+        """Carry out one of `state.legal`, and begin the next epoch. Under DDP, every rank carries out rank 0's."""
+        self.catch_up()
+        action = self.from_rank_0(action)
+        super().act(action)
+        if action.op == core.Op.GERMINATE:
+            self.warn_about(self.model.slots[action.slot])
 
-    def plant(self, action: Action) -> SeedSlot:
-        slot, name = self.model.slots[action.slot], list(self.blueprints)[action.blueprint]
-        slot.germinate(name, BLENDS[action.blend], core.derive_seed(self.seed, action.slot, self.epoch))
-        for module in slot.modules():
-            if isinstance(module, core.Residual):
-                module.recompute = self.checkpoint_seeds
-        # The gate's gradients start later than the seed's, and fused SGD needs a group's to start together.
-        groups = [{"params": list(m.parameters())} for m in (slot.seed, slot.gate) if m is not None]
-        if isinstance(self.optimizer, torch.optim.SGD):
-            self.seed_optimizers[slot] = torch.optim.SGD(groups, momentum=0.9, nesterov=True, fused=True)
-        else:
-            self.seed_optimizers[slot] = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
-        return slot
-
-    def build_in(self, action: Action) -> None:
-        """Make a seed part of the model before any training, as if it had always been there."""
-        slot = self.plant(action)
-        slot.state = replace(slot.state, stage=Stage.FOSSILIZED, alpha=1.0)
-        self.governor.take_snapshot()
+    def warn_about(self, slot: core.SeedSlot) -> None:
+        blueprint = self.blueprints[slot.state.blueprint or ""]
+        if slot.site.masked and slot.site.layout.kind != "map2d" and not slot.branch and blueprint.receptive_field > 1:
+            warnings.warn(
+                f"{slot.state.blueprint} in {slot.site.place.name} mixes tokens, and knows nothing of this model's "
+                "masks or caches: padding and cached generation may change its output. IDENTITY_BLUEPRINTS is safe",
+                stacklevel=3,
+            )
+        # An average that was made before this grower has no link to it, so it has to be looked for.
+        mirrored, kind = [mirror.host for mirror in self.mirrors], type(self.model.host)
+        averages = (item.module for item in gc.get_objects() if type(item) is AveragedModel)
+        if any(type(module) is kind and module not in mirrored for module in averages):
+            warnings.warn(
+                "an AveragedModel does not get the seeds that are planted after it was made, so its average will be "
+                "wrong. Call grower.mirror(average) once, and it will",
+                stacklevel=3,
+            )
 
     def step(self, loss: Tensor, scaler: torch.amp.GradScaler | None = None) -> None:
-        """Train the seeds. Call it right after `backward`, before the host's gradients are unscaled or cleared."""
-        if not self.acted:
-            self.act(WAIT)
-        # Gradient statistics come from each epoch's first batch only: they cost as much as a small seed.
-        sample = not self.batch_losses and bool(self.seed_optimizers)
-        self.batch_losses.append(loss.detach())
-        scale = scaler.scale(torch.ones((), device=self.device)) if scaler and scaler.is_enabled() else None
-        if sample:
-            self.sample_host_gradients(scale)
-        for slot, optimizer in self.seed_optimizers.items():
-            grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-            if not grads:
-                continue
-            norm = total_norm(grads) if scale is None else total_norm(grads) / scale
-            if sample:
-                self.gradient_rms[f"rms/{self.model.slots.index(slot)}"] = norm / math.sqrt(slot.state.params)
-            factor = (SEED_MAX_GRAD_NORM / norm).clamp(max=1.0)
-            factor = factor if scale is None else factor / scale
-            for grad in grads:  # an overflow zeroes the whole gradient, with no device sync
-                grad.mul_(factor).nan_to_num_(0.0, 0.0, 0.0)
-            for group in optimizer.param_groups:
-                group["lr"] = self.optimizer.param_groups[0]["lr"]
-            optimizer.step()
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    parameter.grad = None
+        """Call it right after each `backward`, with the loss that went into it, before gradients are clipped."""
+        self.catch_up()
+        if self.trainer.optimizers and not self.progress.train_losses:
+            trainable = [p for p in self.model.host.parameters() if p.requires_grad]
+            if any(self.flops.trainable) and all(p.grad is None for p in trainable):
+                raise UserError("the host has no gradients: call Grower.step after backward and before zero_grad")
+        if self.state.done and self.steps:  # the seeds that stayed go on learning
+            self.after_backward(loss, scaler, 0)
+        else:
+            self.after_backward(loss, scaler, 1)
+            if not self.progress.acted:  # only now, so that between epochs the model is the one that was measured
+                self.act(self.decide())
+        self.scaled = scaler is not None and scaler.is_enabled()
+        if self.steps_itself:
+            self.update_seeds()
 
-    def sample_host_gradients(self, scale: Tensor | None) -> None:
-        grads = gradients(self.model.host)
-        if grads:
-            rms = total_norm(grads) / math.sqrt(sum(g.numel() for g in grads))
-            self.gradient_rms["rms/host"] = rms if scale is None else rms / scale
-        elif any(p.requires_grad for p in self.model.host.parameters()):
-            raise UserError("the host has no gradients: call Grower.step after backward and before zero_grad")
+    def update_seeds(self) -> None:
+        super().update_seeds()
+        if self.steps and not self.state.done and self.progress.steps >= self.steps * (self.epoch + 1) // self.epochs:
+            self.finish_epoch()
 
     def end_epoch(self) -> State:
-        """Measure, let the governor judge the epoch, and move the seeds on."""
-        if not self.acted:
-            self.act(WAIT)
-        facts = self.measure()
-        self.epoch, self.acted = self.epoch + 1, False
-        self.batch_losses, self.gradient_rms = [], {}
-        if cause := self.governor.verdict(facts):
-            self.rollbacks += 1
-            self.events.append({"event": "rollback", "epoch": self.epoch, "cause": cause})
-            self.governor.roll_back(cause, [self.optimizer, *self.seed_optimizers.values()])
-            facts = self.measure()
-            if self.governor.verdict(facts):
-                raise UserError("the validation loss is not finite even with the last good weights; check the data")
-        gain = facts["accuracy"] - self.accuracies[-1]
-        for i, slot in enumerate(self.model.slots):
-            slot.end_epoch(gain, facts.get(f"contribution/{i}"), facts.get(f"rms/{i}", 0.0), facts.get("rms/host", 0.0))
-        self.failures = {name: FAILURE_DECAY * penalty for name, penalty in self.failures.items()}
-        improved = facts["accuracy"] >= max(self.accuracies) + PLATEAU_POINTS
-        self.plateau_epochs = 0 if improved else self.plateau_epochs + 1
-        self.stabilised |= self.losses[-1] - facts["loss"] < STABLE_LOSS_FALL * abs(self.losses[-1])
-        self.collect_transitions()
-        self.conclude(facts)
+        """Measure, let the governor judge the epoch, and move the seeds on. With `steps`, it only returns `state`."""
+        self.catch_up()
+        if self.steps:
+            return self.state
+        if self.progress.passes and not self.progress.epoch_steps and not self.scaled:
+            warnings.warn(
+                "the grower's optimizer never stepped in this epoch, so from now on seeds step alone", stacklevel=2
+            )
+            self.steps_itself = True
+            self.update_seeds()
+        return self.finish_epoch()
+
+    def finish_epoch(self) -> State:
+        if not self.progress.acted:
+            self.act(self.decide())
+        started, rollbacks = time.perf_counter(), self.progress.rollbacks
+        super().end_epoch()
+        if self.progress.rollbacks > rollbacks:
+            event = next(event for event in reversed(self.events) if event["event"] == "rollback")
+            warnings.warn(f"epoch {self.epoch} was rolled back ({event['cause']}): {event['why']}", stacklevel=3)
+        now = time.perf_counter()
+        self.own_seconds += now - started
+        self.seconds, self.clock = self.seconds + now - self.clock, now
         return self.state
 
-    def measure(self) -> dict[str, float]:
-        tensors = self.model.measure(self.validation, self.loss_function) | self.gradient_rms
-        tensors["train_loss"] = torch.stack(self.batch_losses).mean() if self.batch_losses else tensors["loss"]
-        return fetch(tensors | {"weights_sum": self.governor.weights_sum()})
+    def measure(self) -> Measurement:
+        """Under the autocast that the grower was created under, if any."""
+        if not self.autocast[1]:
+            return super().measure()
+        with torch.autocast(self.device.type, self.autocast[0], cache_enabled=False):
+            return super().measure()
 
-    def collect_transitions(self) -> None:
+    def mirror(self, other: nn.Module) -> None:
+        """Keep a copy of the host, such as a moving average of its weights, supplied with the same seeds."""
+        other = unwrap(other.module if isinstance(other, AveragedModel) else other)[0]
+        example = core.map_tensors(lambda x: x.to(next(other.parameters()).device), self.example)
+        names = [slot.site.place.name for slot in self.model.slots]
+        self.mirrors.append(core.GrownModel(other, names, example, self.blueprints, self.model.rules))
+        self.follow_slots()
+
+    def follow_slots(self) -> None:
+        super().follow_slots()
+        for mirror in self.mirrors:
+            for ours, theirs in zip(self.model.slots, mirror.slots, strict=True):
+                earlier = theirs.seed
+                theirs.become(ours.describe(), mirror.neighbour(theirs))
+                if theirs.seed is not None and theirs.seed is not earlier:
+                    theirs.load_state_dict(ours.state_dict(), strict=False)
+
+    def detach(self) -> nn.Module:
+        """End the growth, and hand back the host with the seeds that are part of its output. Call it on every rank."""
+        self.catch_up()
+        if not self.state.done and self.model.rules.cull_harmful:
+            self.measured = self.measure()
+            self.cull_harmful()
         for slot in self.model.slots:
-            for state, cause in slot.transitions:
-                event = {"event": state.stage.name.lower(), "epoch": self.epoch, "slot": slot.site.place.name}
-                seed = {"blueprint": state.blueprint, "blend": state.blend, "contribution": state.contribution_points}
-                self.events.append(event | seed | {"cause": cause})
-                if state.stage == Stage.CULLED and state.blueprint:
-                    self.failures[state.blueprint] += 1
-                    del self.seed_optimizers[slot]
-            slot.transitions.clear()
+            if slot.seed is not None and slot.state.alpha == 0:
+                slot.cull("detached", "it had not joined the model yet")
+        self.follow_slots()
+        self.state = self.describe()
+        for model in (self.model, *self.mirrors):
+            for slot in model.slots:
+                slot.remove_from(model.host)
+                if slot.seed is not None:
+                    slot.attach(model.host)
+                    # A user's own blueprints may be lambdas, which would keep the model from being pickled.
+                    slot.blueprints = {
+                        name: KNOWN_BLUEPRINTS[name] for name in slot.blueprints.keys() & KNOWN_BLUEPRINTS
+                    }
+        if self.optimizer is not None:
+            self.step_hook.remove()
+        return self.model.host
 
-    def conclude(self, facts: dict[str, float]) -> None:
-        self.governor.accept(facts)
-        self.losses.append(facts["loss"])
-        self.accuracies.append(facts["accuracy"])
-        self.state = State(
-            epoch=self.epoch,
-            epochs=self.epochs,
-            train_loss=facts["train_loss"],
-            val_loss=facts["loss"],
-            val_accuracy=facts["accuracy"],
-            start_loss=self.losses[0],
-            start_accuracy=self.accuracies[0],
-            loss_history=tuple(self.losses[-1 - HISTORY_EPOCHS : -1]),
-            accuracy_history=tuple(self.accuracies[-1 - HISTORY_EPOCHS : -1]),
-            plateau_epochs=self.plateau_epochs,
-            stabilised=self.stabilised,
-            rent_points=core.rent(self.price, self.model.params, self.model.host_params),
-            rollbacks=self.rollbacks,
-            slots=tuple(slot.state for slot in self.model.slots),
-            places=self.places(facts),
-            blueprints=tuple(self.offer(name) for name in self.blueprints),
-            legal=self.legal_actions(),
+    def state_dict(self) -> dict[str, Any]:
+        """All but the host's own weights, as tensors and plain types. Save it with the model's and optimiser's."""
+        self.catch_up()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)  # the snapshot is copied without blocking
+        saved = {
+            "format_version": STATE_VERSION,
+            "plan": self.plan(),
+            "progress": {item.name: getattr(self.progress, item.name) for item in fields(Progress)},
+            "measured": [*self.measured[:-1], [list(slot) for slot in self.measured.slots]],
+            "states": json.dumps([asdict(state) for state in (*self.asked, self.state)]),
+            "slots": [slot.state_dict() | {core.RECORD: core.to_record(slot.describe())} for slot in self.model.slots],
+            "trainer": self.trainer.state_dict(),
+            "history": list(self.governor.history),
+            "snapshot": self.governor.snapshot if self.progress.acted else {},  # between epochs it equals the host
+            "seconds": [self.seconds, self.own_seconds],
+            "seed": self.seed,
+        }
+        return copy.deepcopy(saved)
+
+    def plan(self) -> dict[str, Any]:
+        """What a grower must share with the one whose state it loads."""
+        slots = [slot.site.place.name for slot in self.model.slots]
+        names = {"slots": slots, "blueprints": list(self.blueprints), "metric": self.objective.name}
+        return names | {"epochs": self.epochs, "steps": self.steps} | asdict(self.prices) | asdict(self.model.rules)
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Continue where `state_dict` was called. The host's own state dict can be loaded before this, or after."""
+        version = saved.get("format_version") if "progress" in saved else None
+        if version is None or version > STATE_VERSION:
+            raise UserError(f"this is not a grower's state of format version {STATE_VERSION} or lower")
+        for name, value in self.plan().items():
+            if saved["plan"][name] != value:
+                raise UserError(f"the saved grower has {name}={saved['plan'][name]}, and this one has {value}")
+        saved = copy.deepcopy(dict(saved))
+        for slot, weights in zip(self.model.slots, saved["slots"], strict=True):
+            slot.become(core.from_record(weights.pop(core.RECORD)), self.model.neighbour(slot))
+            slot.load_state_dict(weights)
+            slot.loaded = True  # so that the next call takes a snapshot, by when the host's weights are loaded
+        self.progress, self.seed = Progress(**saved["progress"]), saved["seed"]
+        self.measured = Measurement._make(
+            [*saved["measured"][:-1], tuple(map(SlotMeasurement._make, saved["measured"][-1]))]
         )
-        if self.controller is not None and not self.state.done:
-            actions, self.memory = self.controller.act([self.state], self.memory)
-            self.act(actions[0])
+        self.trainer.load_state_dict(saved["trainer"])
+        self.governor.history.clear()
+        self.governor.history.extend(saved["history"])
+        self.governor.snapshot = saved["snapshot"]
+        self.seconds, self.own_seconds = saved["seconds"]
+        *asked, state = map(State.from_dict, json.loads(saved["states"]))
+        self.asked, self.memory = [], None
+        for self.state in asked:  # a controller's memory can be anything, so it is rebuilt by asking again
+            self.decide()
+        self.state = state
 
-    def places(self, facts: dict[str, float]) -> tuple[core.Place, ...]:
-        places, previous = [], 0.0
-        for i, slot in enumerate(self.model.slots):
-            std, mean = facts[f"std/{i}"], facts[f"mean/{i}"]
-            std, mean = (max(std, 1e-6), mean) if math.isfinite(std + mean) else (1e6, 0.0)
-            scale = math.log10(std)
-            measured = {"log_scale": scale, "log_gain": scale - previous, "offset": mean / std}
-            places.append(replace(slot.site.place, dead_share=facts[f"dead/{i}"], **measured))  # type: ignore[arg-type]
-            previous = scale
-        return tuple(places)
-
-    def offer(self, name: str) -> core.BlueprintState:
-        params, blueprint = self.model.params, self.blueprints[name]
-        rents = tuple(core.rent(self.price, params + s.params_for(name, "linear"), params) for s in self.model.slots)
-        return core.BlueprintState(name, blueprint.kind, blueprint.receptive_field, self.failures[name], rents)
-
-    def legal_actions(self) -> tuple[Action, ...]:
-        legal, numbers = [WAIT], {name: number for number, name in enumerate(self.blueprints)}
-        for i, slot in enumerate(self.model.slots):
-            legal += [planting(i, numbers[name], blend) for name, blend in self.model.fitting(slot)]
-            legal += [Action(Op.CULL, i)] * slot.can_cull() + [Action(Op.FOSSILIZE, i)] * slot.can_fossilize()
-        return tuple(legal)
+    def report(self) -> str:
+        """What was planted where and why, and what it cost."""
+        state, progress, model = self.state, self.progress, self.model
+        lines = [
+            f"After {state.epoch} of {state.epochs} epochs, the validation {state.metric} is {state.val_accuracy:.2f}. "
+            f"It began at {state.start_accuracy:.2f}."
+        ]
+        verbs = {"germinated": "planted {blueprint} in {slot}", "culled": "removed {blueprint} from {slot}"}
+        verbs |= {"fossilized": "made {blueprint} in {slot} permanent", "rollback": "rolled back for a {cause}"}
+        told = [event for event in self.events if event["event"] in verbs]
+        lines += [f"Epoch {e['epoch']}: {verbs[e['event']].format(**e)} ({e['why']})." for e in told]
+        for slot in (slot for slot in model.slots if slot.seed is not None):
+            points = slot.state.contribution_points
+            worth = "is not measured yet" if points is None else f"contributes {points:+.2f} points"
+            lines.append(
+                f"{slot.site.place.name} has {slot.state.blueprint}: {slot.state.params:,} parameters; it {worth}."
+            )
+        added, flops = model.params - model.host_params, progress.train_flops / (progress.twin_flops or 1) - 1
+        if not added:
+            lines.append("The model has no seeds." if told else "Nothing was planted.")
+        lines.append(
+            f"Cost: {added:,} parameters ({added / model.host_params:+.1%}) and {max(flops, 0):+.1%} training FLOPs. "
+            f"Setting up and measuring took {self.own_seconds:.1f} s of {self.seconds:.1f} s."
+        )
+        return "\n".join(lines)

@@ -1,6 +1,5 @@
 """Growth as a Gymnasium environment, for other RL libraries. It needs the `gym` extra."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,8 @@ from numpy.typing import NDArray
 import esper_core as core
 from esper_core import BLENDS, WAIT, Action, Op, State
 from esper_harness import features
-from esper_harness.env import Environment, prepare, task_id
+from esper_harness.env import Environment, task_id
+from esper_harness.prepare import prepare
 from esper_harness.settings import Experiment
 from esper_harness.vector import encode, growth_spec
 
@@ -34,7 +34,7 @@ class GrowthEnv(gymnasium.Env[Observation, int]):
         args: Experiment | None = None,
         observe: features.Observe = features.observe,
         reward: core.Reward | None = None,
-        blueprints: Mapping[str, core.Blueprint] = core.BLUEPRINTS,
+        blueprints: core.Blueprints = core.BLUEPRINTS,
     ) -> None:
         args = args or Experiment()
         args.check()
@@ -72,7 +72,7 @@ class GrowthEnv(gymnasium.Env[Observation, int]):
             raise ValueError(f"action {action} is outside {self.action_space}")
         before, wanted = self.state, self.actions[action]
         taken = wanted if wanted in before.legal else WAIT
-        self.state = after = self.env.step(taken)
+        self.state = after = self.env.play_epoch(taken)
         components = self.reward(before, taken, after)
-        info = {"illegal_action": taken != wanted, "validation_score": after.val_accuracy - after.rent_points}
+        info = {"illegal_action": taken != wanted, "validation_score": after.validation_score}
         return self.observation(), float(sum(components.values())), after.done, False, info | {"reward": components}

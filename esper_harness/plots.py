@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
@@ -45,7 +44,7 @@ def draw_timelines(figure: Figure | SubFigure, timelines: Mapping[str, Timeline]
         lanes.set_yticks(range(len(timeline["lanes"])), list(timeline["lanes"]))
         lanes.set(xlabel="epoch", xlim=(0, epochs), ylim=(len(timeline["lanes"]) - 0.5, -0.5))
         lanes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes[0, 0].set_ylabel("validation accuracy (%)")
+    axes[0, 0].set_ylabel(f"validation {timeline.get('metric', 'accuracy')} (points)")
     axes[0, 0].legend()
     stages = [Patch(color=colour, label=stage) for stage, colour in STAGE_COLOURS.items() if stage != "germinated"]
     figure.legend(handles=stages, loc="outside lower center", ncols=5, frameon=False, fontsize=8)
@@ -75,15 +74,16 @@ def comparison_figure(
     """`sizes` holds each group's parameter counts and accuracies, as [seeds, tasks]."""
     figure = Figure(figsize=(12, 9.5 if timelines else 5), layout="constrained")
     parts = figure.subfigures(2 if timelines else 1, squeeze=False)[:, 0]
+    metric = next((timeline.get("metric", "accuracy") for timeline in timelines.values()), "accuracy")
     learning, size = parts[0].subplots(1, 2)
     for number, (label, (params, accuracy)) in enumerate(sizes.items()):
         draw_curve(learning, curves[label], f"C{number}")
         size.scatter(params.mean(1), accuracy.mean(1), color=f"C{number}", label=label, s=60)
     learning.set(
-        xlabel="steps", ylabel="validation accuracy - rent", title="Learning curves (dashed: fixed controllers)"
+        xlabel="steps", ylabel=f"validation {metric} - rent", title="Learning curves (dashed: fixed controllers)"
     )
     size.set(
-        xlabel="mean final parameters", ylabel="mean accuracy (%)", title="Accuracy against size, a point per seed"
+        xlabel="mean final parameters", ylabel=f"mean {metric} (points)", title="Against size, a point for each --seed"
     )
     parts[0].legend(loc="outside lower center", ncols=3, frameon=False, fontsize=8)
     for axes in (learning, size):
@@ -91,12 +91,6 @@ def comparison_figure(
     if timelines:
         draw_timelines(parts[1], timelines)
     return figure
-
-
-def pixels(figure: Figure) -> np.ndarray:
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    return np.asarray(canvas.buffer_rgba())[..., :3]
 
 
 def png(figure: Figure) -> bytes:

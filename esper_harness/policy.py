@@ -1,18 +1,20 @@
 """What surrounds any script's `Agent`: its observation normaliser, its saved form, and its use as a controller."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from esper_core import Action, State, UserError
+from esper_core import BLUEPRINTS, Action, Blueprints, Op, State, UserError, batch_axis
 from esper_harness.checkpoint import Checkpoint
 from esper_harness.features import Observe
+from esper_harness.identity import IDENTITY_BLUEPRINTS
 from esper_harness.settings import flag
-from esper_harness.vector import Obs, Spec, encode, growth_spec
+from esper_harness.vector import Obs, Odds, Spec, encode, explained, growth_spec
 
-__all__ = ["AgentController", "Normalizer", "gumbel_noise", "load_agent", "saved_agent"]
+__all__ = ["AgentController", "Normalizer", "action_odds", "gumbel_noise", "load_agent", "saved_agent"]
 
 MIN_STD = 0.2  # so that a rare one-hot feature does not dwarf the others
 CLIP = 5.0
@@ -53,30 +55,59 @@ def gumbel_noise(steps: int, envs: int, legal: Tensor, generator: torch.Generato
     return (-(-uniform.log()).log()).to(legal.device)
 
 
+@torch.no_grad()
+def action_odds(agent: Any, obs: Obs, memory: Any, starts: Tensor, actions: Tensor) -> list[Odds]:
+    """For one step's arguments of `agent` and its choices: every legal action's probability, where it did not wait."""
+    candidates = (obs.legal[0] & (actions[0, :, 0] != Op.WAIT).view(-1, 1, 1, 1, 1)).nonzero()  # [n, env and 4 heads]
+    odds: list[Odds] = [{} for _ in range(actions.shape[1])]
+    if len(candidates):
+        envs = candidates[:, 0]
+        memory = of_envs(memory, agent.initial_memory(1), agent.initial_memory(2), envs)
+        out = agent(obs.apply(lambda x: x[:, envs]), memory, starts[:, envs], candidates[None, :, 1:])
+        for (env, *action), probability in zip(candidates.tolist(), out.logprob[0].sum(-1).exp().tolist(), strict=True):
+            odds[env][Action(*action)] = probability
+    return odds
+
+
+def of_envs(memory: Any, for_one: Any, for_two: Any, envs: Tensor) -> Any:
+    """These environments' part of any agent's memory. Their axis is the one in which two fresh memories differ."""
+    if isinstance(memory, tuple | list):
+        return tuple(of_envs(*parts, envs) for parts in zip(memory, for_one, for_two, strict=True))
+    axis = batch_axis(for_one, for_two)
+    return memory if axis is None else memory.index_select(axis, envs)
+
+
 def saved_agent(agent: Any) -> Checkpoint:
     """The part of a checkpoint that describes a controller. Every learner's is the same, so they load each other's."""
     features, blueprints = [list(names) for names in agent.spec.features], list(agent.spec.blueprints)
     return dict(zip(AGENT_KEYS, (agent.state_dict(), agent.network, features, blueprints), strict=True))
 
 
-def load_agent(agent: Any, checkpoint: Checkpoint) -> None:
-    """Blueprints are matched by name. One that the checkpoint never saw is judged by its features alone."""
+def load_agent(agent: Any, checkpoint: Checkpoint, partial: bool = False) -> None:
+    """With `partial`, weights that the checkpoint lacks, such as a new head's, stay as they are.
+
+    If the agent has a `blueprint_embedding`, its rows are matched by name, and a new blueprint's is zero.
+    """
     path = checkpoint.get("path", "the checkpoint")
     for saved, names in zip(checkpoint["features"], agent.spec.features, strict=True):
         if tuple(saved) != names:
             changed = ", ".join(sorted(set(saved) ^ set(names))) or "their order"
             raise UserError(f"{path} was trained on another observation layout; the features differ in: {changed}")
     weights = dict(checkpoint["agent"])
-    rows = dict(zip(checkpoint["blueprints"], weights["blueprint_embedding"], strict=True))
-    unknown = torch.zeros_like(weights["blueprint_embedding"][0])
-    weights["blueprint_embedding"] = torch.stack([rows.get(name, unknown) for name in agent.spec.blueprints])
+    if "blueprint_embedding" in weights:
+        rows = dict(zip(checkpoint["blueprints"], weights["blueprint_embedding"], strict=True))
+        unknown = torch.zeros_like(weights["blueprint_embedding"][0])
+        weights["blueprint_embedding"] = torch.stack([rows.get(name, unknown) for name in agent.spec.blueprints])
+    fresh = {name: value for name, value in agent.state_dict().items() if partial and name not in weights}
     try:
-        agent.load_state_dict(weights)
+        agent.load_state_dict(weights | fresh)
     except RuntimeError as error:
         reason = str(error).splitlines()[1].strip()
         flags = " ".join(f"{flag(name)} {value}" for name, value in checkpoint["network"].items())
         flags = flags.replace("--lstm-layers 0", "--feed-forward")
         raise UserError(f"{path} holds another network, made with {flags}: {reason}") from error
+    if fresh:
+        warnings.warn(f"{path} has no weights for {', '.join(fresh)}, which start fresh", stacklevel=1)
 
 
 class AgentController:
@@ -88,6 +119,11 @@ class AgentController:
         self.build, self.checkpoint, self.observe, self.sample = build, checkpoint, observe, sample
         self.generator = torch.Generator().manual_seed(0)
 
+    @property
+    def blueprint_table(self) -> Blueprints:
+        """A `Grower` takes these blueprints, unless it is given others."""
+        return IDENTITY_BLUEPRINTS if set(self.checkpoint["blueprints"]) <= IDENTITY_BLUEPRINTS.keys() else BLUEPRINTS
+
     @torch.no_grad()
     def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
         if memory is None:  # only now are the host's blueprints known
@@ -98,5 +134,7 @@ class AgentController:
         agent, hidden = memory
         obs = agent.normalizer(encode(states, self.observe, agent.spec)).apply(lambda x: x[None])
         noise = gumbel_noise(1, len(states), obs.legal, self.generator) if self.sample else None
-        out = agent(obs, hidden, torch.zeros(1, len(states), dtype=torch.bool), noise=noise)
-        return [Action(*row) for row in out.actions[0].tolist()], (agent, out.memory)
+        starts = torch.zeros(1, len(states), dtype=torch.bool)
+        out = agent(obs, hidden, starts, noise=noise)
+        odds = action_odds(agent, obs, hidden, starts, out.actions)
+        return explained(out.actions[0], odds, states), (agent, out.memory)

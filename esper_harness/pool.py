@@ -1,67 +1,57 @@
-"""Environments spread over single-threaded worker processes, and whole episodes played on them."""
+"""Carries calls to environments in single-threaded worker processes, and keeps the episodes that they play."""
 
+import functools
 import multiprocessing
-import pickle
 import signal
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, Self
 
-from esper_core import Action, Controller, State, UserError
-from esper_harness.env import Environment, World
+import torch
+
+from esper_core import Action, Controller, Episode, State, UserError
+from esper_harness import twins
+from esper_harness.env import Environment, Setup, task_id
 from esper_harness.errors import RunFailure, compile_failure, describe
-from esper_harness.presets import EnvConfig
 from esper_harness.ranks import local_cores
-from esper_harness.scoring import Scorer
 
 __all__ = ["Episode", "Pool"]
 
 MAX_GPU_WORKERS = 4  # each has a CUDA context and a copy of the data
+GPU_STREAMS = 2  # in each worker. The allocator keeps a step's worth of memory for every stream
 Jobs = dict[int, Any]  # environment number -> its argument
 
 
-@dataclass(slots=True)
-class Episode:
-    task: int
-    states: list[State]  # one more than there are actions
-    actions: list[Action] = field(default_factory=list)
-    kind: str = ""  # the host's faults: for reports, never for controllers
-    events: list[dict[str, Any]] = field(default_factory=list)
-
-    @property
-    def validation_score(self) -> float:
-        """Final validation accuracy less rent. It needs no twin, and does not depend on the reward."""
-        return self.states[-1].val_accuracy - self.states[-1].rent_points
-
-
 class Worker:
-    def __init__(self, world: World) -> None:
-        self.world, self.scorer = world, Scorer(world)
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.device = setup, setup.machine.device
         self.envs: dict[int, Environment] = {}
+        self.streams = [
+            torch.cuda.Stream(self.device) if self.device.type == "cuda" else None for _ in range(GPU_STREAMS)
+        ]
 
     def reset(self, jobs: Jobs) -> Jobs:
-        self.envs = {i: self.envs.get(i) or Environment(self.world) for i in jobs}
-        return {i: self.envs[i].reset(task) for i, task in jobs.items()}
+        self.envs = {i: Environment(self.setup, self.streams[n % GPU_STREAMS]) for n, i in enumerate(jobs)}
+        return {i: self.envs[i].reset(number) for i, number in jobs.items()}
 
-    def step(self, jobs: Jobs) -> Jobs:
-        if self.world.device.type == "cpu":  # one at a time, while its weights are in the cache
-            return {i: self.envs[i].step(action) for i, action in jobs.items()}
+    def play_epoch(self, jobs: Jobs) -> Jobs:
+        if self.device.type == "cpu":  # one at a time, while its weights are in the cache
+            return {i: self.envs[i].play_epoch(action) for i, action in jobs.items()}
         for i, action in jobs.items():
             self.envs[i].train_epoch(action)
         return {i: self.envs[i].end_epoch() for i in jobs}
 
     def report(self, jobs: Jobs) -> Jobs:
-        return {i: (self.world.faults(self.envs[i].task)[0], self.envs[i].grower.events) for i in jobs}
+        return {i: (self.setup.task.kind(self.envs[i].number), self.envs[i].growth.events) for i in jobs}
 
     def finish(self, jobs: Jobs) -> Jobs:
-        return {i: self.scorer.finish(self.envs[i], *options) for i, options in jobs.items()}
+        return {i: twins.finish(self.envs[i], *options) for i, options in jobs.items()}
 
     def twin(self, jobs: Jobs) -> Jobs:
-        return {i: self.scorer.twin(*task_and_split) for i, task_and_split in jobs.items()}
+        return {i: twins.twin(self.setup, number, split, self.streams[0]) for i, (number, split) in jobs.items()}
 
     def run(self, method: str, jobs: Jobs) -> Jobs | Exception:
         try:
@@ -74,10 +64,10 @@ class Worker:
             return failure
 
 
-def serve(connection: Connection, config: EnvConfig) -> None:
+def serve(connection: Connection, setup: Setup) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the main process, which then stops the workers
-    config.machine.claim_process()
-    worker = Worker(World(config))
+    setup.machine.claim_process()
+    worker = Worker(setup)
     with suppress(EOFError, ConnectionError):  # the main process is gone
         while True:
             connection.send(worker.run(*connection.recv()))
@@ -89,31 +79,26 @@ class Pool:
     `experiment` makes it. Scripts may rely on `play`, `num_envs` and `sample_state`.
     """
 
-    def __init__(self, world: World, num_envs: int, num_workers: int | None = None) -> None:
-        self.world, self.config, self.num_envs = world, world.config, num_envs
+    def __init__(self, world: Setup, num_envs: int, num_workers: int | None = None) -> None:
+        self.setup, self.num_envs = world, num_envs
         if num_workers is None:
-            cores = min(local_cores(), MAX_GPU_WORKERS) if world.device.type == "cuda" else local_cores()
+            cores = min(local_cores(), MAX_GPU_WORKERS) if world.machine.device.type == "cuda" else local_cores()
             num_workers = cores if min(cores, num_envs) > 1 else 0
         self.num_workers = min(num_workers, num_envs)
         self.local = Worker(world)
         self.workers: list[tuple[BaseProcess, Connection]] = []
         self.episodes: list[Episode] = []
-        try:
-            pickle.dumps(self.config.blueprints if self.num_workers else None)
-        except (pickle.PicklingError, AttributeError) as error:
-            raise UserError(
-                f"a blueprint cannot be sent to the workers ({error}). Build it with a top-level function or class"
-            ) from error
 
-    @property
+    @functools.cached_property
     def sample_state(self) -> State:
-        return self.world.sample_state
+        """For the names of the slots, blueprints and features, which every task shares."""
+        return Environment(self.setup).reset(task_id("train", 0, 0))
 
     def __enter__(self) -> Self:
         context = multiprocessing.get_context("spawn")
         for _ in range(self.num_workers):
             ours, theirs = context.Pipe()
-            process = context.Process(target=serve, args=(theirs, self.config), daemon=True)
+            process = context.Process(target=serve, args=(theirs, self.setup), daemon=True)
             # A child starts with its parent's blocked signals, so Ctrl-C cannot land in the middle of its imports.
             blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
             try:
@@ -128,7 +113,7 @@ class Pool:
         for _, connection in self.workers:
             connection.close()
         for process, _ in self.workers:
-            if error is None and self.config.machine.compile:  # the compiler has semaphores to release
+            if error is None and self.setup.machine.compile:  # the compiler has semaphores to release
                 process.join(10)
             process.kill()
             process.join()
@@ -160,12 +145,12 @@ class Pool:
         self.episodes = [Episode(task, [state]) for task, state in zip(tasks, states, strict=True)]
         return states
 
-    def step(self, actions: Sequence[Action]) -> list[State]:
+    def play_epoch(self, actions: Sequence[Action]) -> list[State]:
         for episode, action in zip(self.episodes, actions, strict=True):
             if action not in episode.states[-1].legal:
                 raise ValueError(f"the controller chose {action}, which is illegal in task {episode.task}")
             episode.actions.append(action)
-        states = self.call("step", actions)
+        states = self.call("play_epoch", actions)
         for episode, state in zip(self.episodes, states, strict=True):
             episode.states.append(state)
         if states[0].done:
@@ -178,5 +163,5 @@ class Pool:
         states, memory = self.reset(tasks), None
         while not states[0].done:
             actions, memory = controller.act(states, memory)
-            states = self.step(actions)
+            states = self.play_epoch(actions)
         return self.episodes

@@ -40,7 +40,7 @@ DAMAGE = (OSError, EOFError, ValueError, KeyError, SyntaxError, struct.error, zl
 
 
 @dataclass(frozen=True, slots=True)
-class Wanted:
+class ImageOptions:
     size: int | None = None  # None keeps the data's own
     channels: int | None = None
     max_gb: float = 4.0
@@ -77,11 +77,11 @@ def is_text(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() != ".npz" and not IDX_NAME.fullmatch(path.name)
 
 
-def read_text(path: Path, wanted: Wanted) -> Array:
+def read_text(path: Path, options: ImageOptions) -> Array:
     """UTF-8 bytes with Unix line ends and no byte-order mark. Bytes in another 8-bit encoding stay as they are."""
     if not is_text(path):
         raise UserError(f"--data: {path} is not a text file")
-    wanted.check(path, path.stat().st_size)
+    options.check(path, path.stat().st_size)
     with reading(path):
         raw = path.read_bytes()
         if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
@@ -94,11 +94,11 @@ def read_text(path: Path, wanted: Wanted) -> Array:
     return np.frombuffer(raw, np.uint8).copy()
 
 
-def read_images(path: Path, wanted: Wanted) -> Splits:
+def read_images(path: Path, options: ImageOptions) -> Splits:
     if path.suffix.lower() == ".npz" and path.is_file():
-        return read_npz(path, wanted)
+        return read_npz(path, options)
     if IDX_NAME.fullmatch(path.name):
-        return read_idx(path.parent, wanted)
+        return read_idx(path.parent, options)
     if not path.is_dir():
         raise UserError(f"--data: {path} is not a folder, an .npz or an IDX file; for text use --env-id text")
     # torchvision keeps its files up to two folders below the root that it was given.
@@ -109,12 +109,12 @@ def read_images(path: Path, wanted: Wanted) -> Splits:
         if len(idx + cifar) > 1:
             raise UserError(f"--data: {path} holds several data sets ({', '.join(map(str, idx + cifar))}); name one")
         if idx or cifar:
-            return read_idx(idx[0], wanted) if idx else read_cifar(cifar[0], wanted)
-    return read_folders(path, wanted)
+            return read_idx(idx[0], options) if idx else read_cifar(cifar[0], options)
+    return read_folders(path, options)
 
 
-def conform(source: str, images: Array, labels: Array, wanted: Wanted) -> tuple[Array, Array]:
-    """Channels last, bytes where the values are whole pixels, and the wanted size."""
+def conform(source: str, images: Array, labels: Array, options: ImageOptions) -> tuple[Array, Array]:
+    """Channels last, bytes where the values are whole pixels, and the size asked for."""
     if images.ndim not in (3, 4) or images.dtype.kind not in "buif" or images.size == 0:
         raise UserError(f"{source}: expected images as numbers with 3 or 4 axes, not {images.dtype} {images.shape}")
     if images.ndim == 3:
@@ -138,16 +138,16 @@ def conform(source: str, images: Array, labels: Array, wanted: Wanted) -> tuple[
         pixels = images * 255 if images.max() <= 1 else images
         if pixels.min() >= 0 and pixels.max() <= 255 and np.abs(pixels - pixels.round()).max() < 1e-3:
             images = pixels.round().astype(np.uint8)
-    return resize(source, images, wanted), labels.reshape(-1)
+    return resize(source, images, options), labels.reshape(-1)
 
 
-def resize(source: str, images: Array, wanted: Wanted) -> Array:
+def resize(source: str, images: Array, options: ImageOptions) -> Array:
     images = images[..., : 1 if images.shape[3] < 3 else 3]  # no alpha channel
-    size = (wanted.size, wanted.size) if wanted.size else images.shape[1:3]
-    channels = wanted.channels or images.shape[3]
+    size = (options.size, options.size) if options.size else images.shape[1:3]
+    channels = options.channels or images.shape[3]
     if (*size, channels) == images.shape[1:]:
         return images
-    wanted.check(Path(source), len(images) * math.prod(size) * channels * images.itemsize)
+    options.check(Path(source), len(images) * math.prod(size) * channels * images.itemsize)
     resized = np.empty((len(images), *size, channels), images.dtype)
     for first in range(0, len(images), 1000):
         x = torch.from_numpy(images[first : first + 1000].astype(np.float32)).permute(0, 3, 1, 2)
@@ -169,10 +169,10 @@ def pair_up(path: Path, found: dict[tuple[str, str], list[Any]]) -> dict[str, tu
     return {split: (found[split, "images"][0], found[split, "labels"][0]) for split, _ in found}
 
 
-def read_npz(path: Path, wanted: Wanted) -> Splits:
+def read_npz(path: Path, options: ImageOptions) -> Splits:
     with reading(path):
         with zipfile.ZipFile(path) as archive:
-            wanted.check(path, sum(member.file_size for member in archive.infolist()))
+            options.check(path, sum(member.file_size for member in archive.infolist()))
         with np.load(path, allow_pickle=False) as arrays:
             found: dict[tuple[str, str], list[Any]] = {}
             for key in arrays:
@@ -184,10 +184,10 @@ def read_npz(path: Path, wanted: Wanted) -> Splits:
             if not found or "arr_2" in arrays:
                 raise UserError(f"{path}: expected arrays x and y, or x_train, y_train and so on; found {list(arrays)}")
             pairs = pair_up(path, found)
-            return {s: conform(f"{path} ({x})", arrays[x], arrays[y], wanted) for s, (x, y) in pairs.items()}
+            return {s: conform(f"{path} ({x})", arrays[x], arrays[y], options) for s, (x, y) in pairs.items()}
 
 
-def read_idx(folder: Path, wanted: Wanted) -> Splits:
+def read_idx(folder: Path, options: ImageOptions) -> Splits:
     found: dict[tuple[str, str], list[Any]] = {}
     for file in listing(folder):
         match = IDX_NAME.fullmatch(file.name)
@@ -198,10 +198,10 @@ def read_idx(folder: Path, wanted: Wanted) -> Splits:
     if not found:
         raise UserError(f"--data: {folder} has no IDX files")
     pairs = pair_up(folder, found)
-    return {s: conform(str(x), idx_array(x, wanted), idx_array(y, wanted), wanted) for s, (x, y) in pairs.items()}
+    return {s: conform(str(x), idx_array(x, options), idx_array(y, options), options) for s, (x, y) in pairs.items()}
 
 
-def idx_array(path: Path, wanted: Wanted) -> Array:
+def idx_array(path: Path, options: ImageOptions) -> Array:
     with reading(path), path.open("rb") as raw:
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         zero, code, axes = struct.unpack(">HBB", file.read(4))
@@ -209,7 +209,7 @@ def idx_array(path: Path, wanted: Wanted) -> Array:
             raise ValueError("it does not start with an IDX header")
         shape, dtype = struct.unpack(f">{axes}I", file.read(4 * axes)), np.dtype(dict(IDX_TYPES)[code])
         expected = math.prod(shape) * dtype.itemsize
-        wanted.check(path, expected)
+        options.check(path, expected)
         body = file.read(expected + 1)
         if len(body) != expected:
             raise ValueError(f"its header promises {expected} bytes, which is not what follows")
@@ -227,7 +227,7 @@ class ArrayUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
 
 
-def read_cifar(folder: Path, wanted: Wanted) -> Splits:
+def read_cifar(folder: Path, options: ImageOptions) -> Splits:
     def load(name: str, *keys: str) -> list[Array]:
         with reading(folder / name), (folder / name).open("rb") as file:
             content = ArrayUnpickler(file, encoding="latin1").load()
@@ -238,9 +238,9 @@ def read_cifar(folder: Path, wanted: Wanted) -> Splits:
         images, labels = load(name, "data", "labels")
         if images.shape[1:] != (3072,) or labels.max() >= len(names):
             raise UserError(f"{folder / name} is not a CIFAR-10 batch")
-        return conform(str(folder / name), images.reshape(-1, 3, 32, 32), names[labels], wanted)
+        return conform(str(folder / name), images.reshape(-1, 3, 32, 32), names[labels], options)
 
-    wanted.check(folder, sum(file.stat().st_size for file in folder.glob("*_batch*")))
+    options.check(folder, sum(file.stat().st_size for file in folder.glob("*_batch*")))
     (names,) = load("batches.meta", "label_names")
     images, labels = zip(*(batch(f"data_batch_{i}") for i in range(1, 6)), strict=True)
     return {"train": (np.concatenate(images), np.concatenate(labels)), "test": batch("test_batch")}
@@ -274,7 +274,7 @@ def class_folders(root: Path) -> dict[str, list[tuple[Path, str]]]:
     return files
 
 
-def read_folders(root: Path, wanted: Wanted) -> Splits:
+def read_folders(root: Path, options: ImageOptions) -> Splits:
     """Images of mixed sizes are resized to the commonest one."""
     files = class_folders(root)
     sizes: dict[tuple[int, int], int] = {}
@@ -283,16 +283,16 @@ def read_folders(root: Path, wanted: Wanted) -> Splits:
         with reading(file), Image.open(file) as image:  # reads the header only
             sizes[image.size] = sizes.get(image.size, 0) + 1
             colour |= image.mode not in GREY_MODES
-    width, height = (wanted.size, wanted.size) if wanted.size else max(sizes, key=lambda size: sizes[size])
-    channels = wanted.channels or (3 if colour else 1)
-    wanted.check(root, sum(sizes.values()) * width * height * channels)
+    width, height = (options.size, options.size) if options.size else max(sizes, key=lambda size: sizes[size])
+    channels = options.channels or (3 if colour else 1)
+    options.check(root, sum(sizes.values()) * width * height * channels)
     splits = {}
     for split, pairs in files.items():
         images = np.empty((len(pairs), height, width, channels), np.uint8)
         for i, (file, _) in enumerate(pairs):
             images[i] = decode(file, (width, height), channels)
         splits[split] = images, np.array([label for _, label in pairs])
-    if not wanted.channels and all((x == x[..., :1]).all() for x, _ in splits.values()):  # grey, saved as colour
+    if not options.channels and all((x == x[..., :1]).all() for x, _ in splits.values()):  # grey, saved as colour
         return {split: (x[..., :1], y) for split, (x, y) in splits.items()}
     return splits
 

@@ -13,22 +13,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from esper_core import Action, BlueprintState, Controller, Place, Reward, SlotState, Stage, State, UserError
+from esper_core import Action, Controller, Episode, Reward, State, UserError
+from esper_harness.builtin_tasks import environment_name
 from esper_harness.checkpoint import check_version
 from esper_harness.env import task_id
 from esper_harness.features import Observe
 from esper_harness.files import atomic
-from esper_harness.folder import read_record, resumed_folder
-from esper_harness.pool import Episode, Pool
-from esper_harness.presets import environment_name
+from esper_harness.folder import ADDED_IN_VERSION_2, read_record, resumed_folder
+from esper_harness.pool import Pool
+from esper_harness.prepare import own_code
 from esper_harness.ranks import gather, patient_group, share_out
 from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, check_writable, flag
+from esper_harness.settings import Count, Experiment, Idle, check_writable, flag
 from esper_harness.vector import Obs, Spec, encode, episode_rewards, growth_spec
 
 __all__ = ["Recording", "Transitions", "load_transitions", "read_recording", "record"]
 
-RECORDING_VERSION = 1
+RECORDING_VERSION = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,10 @@ class Recording:
     """play the final controller on training tasks, and save the states and actions to this file"""
     record_episodes: Count = 500
     """how many episodes to record"""
+
+    def idle_flags(self) -> Idle:
+        if self.record is None:
+            yield "record_episodes", "without --record"
 
     def check(self, args: Experiment) -> None:
         check_writable("--record", self.record)
@@ -69,21 +74,15 @@ def record(controller: Controller, options: Recording, run: Run, pool: Pool) -> 
     run.say(f"Recorded {len(tasks)} episodes in {options.record}")
 
 
-def parse_state(raw: dict[str, Any]) -> State:
-    stages = ("stage", "previous_stage")
-    nested: dict[str, Any] = {
-        "slots": tuple(SlotState(**s | {key: Stage(s[key]) for key in stages}) for s in raw["slots"]),
-        "places": tuple(Place(**place) for place in raw["places"]),
-        "blueprints": tuple(BlueprintState(**b | {"rent_points": tuple(b["rent_points"])}) for b in raw["blueprints"]),
-        "legal": tuple(map(Action._make, raw["legal"])),
-    }
-    nested |= {key: tuple(raw[key]) for key in ("loss_history", "accuracy_history")}
-    return State(**raw | nested)
-
-
 def check_environment(path: Path, recorded: dict[str, Any], args: Experiment) -> None:
-    """Rent is part of the recorded states, and the other two decide what the learner is scored on."""
-    for name, value in (("env_id", environment_name(args)), ("epochs", args.epochs), ("rent", args.rent)):
+    """Prices are part of the recorded states, and the other two decide what the learner is scored on."""
+    task, prices, recorded = args.make_task(), args.make_prices(), ADDED_IN_VERSION_2 | recorded
+    if recorded["price_code"] != own_code(prices):
+        raise UserError(
+            f"--recording: {path} was made with other prices ({recorded['price_code'] or 'the usual ones'})"
+        )
+    ours = {"env_id": task.name if task else environment_name(args), "epochs": args.epochs}
+    for name, value in (ours | {"rent": prices.rent, "compute_rent": prices.compute_rent}).items():
         if recorded[name] != value:
             raise UserError(
                 f"--recording: {path} was made with {flag(name)} {recorded[name]}, and this run has {value}; "
@@ -107,7 +106,7 @@ def read_recording(path: Path, args: Experiment | None = None) -> list[Episode]:
             episodes = []
             for line in map(json.loads, file):
                 steps = {
-                    "states": list(map(parse_state, line["states"])),
+                    "states": list(map(State.from_dict, line["states"])),
                     "actions": list(map(Action._make, line["actions"])),
                 }
                 episodes.append(Episode(**line | steps))

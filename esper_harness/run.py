@@ -19,14 +19,36 @@ from tqdm import tqdm
 
 from esper_core import UserError
 from esper_harness import folder as folders
+from esper_harness.alerts import Monitor
 from esper_harness.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
-from esper_harness.health import Monitor
-from esper_harness.progress import Progress
+from esper_harness.episode_log import Finished, average, layout
 from esper_harness.ranks import broadcast, gather, rank
 from esper_harness.settings import Experiment
-from esper_harness.telemetry import Finished, average, layout
 
 __all__ = ["Run"]
+
+SECONDS_BETWEEN_LINES = 20.0
+
+
+class Progress:
+    """A bar on a terminal, and a plain line now and then anywhere else."""
+
+    def __init__(self, label: str, total: int, done: int = 0) -> None:
+        self.label, self.total, self.first = label, total, done
+        self.started = self.printed = time.monotonic()
+        self.bar = tqdm(desc=label, total=total, initial=done, smoothing=0.1, disable=not sys.stderr.isatty())
+
+    def show(self, done: int, status: str) -> None:
+        now = time.monotonic()
+        if not self.bar.disable:
+            self.bar.set_postfix_str(status, refresh=False)
+            self.bar.update(done - self.bar.n)
+        elif done >= self.total or now - self.printed > SECONDS_BETWEEN_LINES:
+            left = (now - self.started) * max(0, self.total - done) / max(1, done - self.first)
+            print(f"{self.label} {done}/{self.total}, {tqdm.format_interval(left)} left, {status}", flush=True)
+            self.printed = now
+        if done >= self.total:
+            self.bar.close()
 
 
 class Run:
@@ -42,7 +64,6 @@ class Run:
         self.score: float | None = None
 
     def __enter__(self) -> Self:
-        self.args.machine.claim_process()
         with ExitStack() as stack:
             self.folder, refusal = Path(), None
             try:
@@ -61,7 +82,9 @@ class Run:
         return self
 
     def open_folder(self, stack: ExitStack) -> None:
-        self.folder, lock = folders.claim_folder(self.args, self.script)
+        self.folder, lock = folders.claim_folder(
+            self.args, self.script, self.environment.get("env_id", self.args.env_id)
+        )
         stack.enter_context(lock)
         if (self.folder / "checkpoint.pt").exists():
             self.checkpoint = load_checkpoint(self.folder, needs="step")

@@ -3,28 +3,40 @@
 import math
 import os
 import types
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
-from esper_core import UserError
+import tyro
+
+from esper_core import NotNegative, Prices, Range, UserError
 from esper_harness.machine import Machine
 
-__all__ = ["Alerts", "Count", "Evaluation", "Experiment", "Fraction", "HostTraining", "Natural", "Positive", "Share"]
+if TYPE_CHECKING:
+    from esper_harness.env import Task
+
+__all__ = [
+    "Alerts", "Count", "Evaluation", "Experiment", "Fraction", "HostTraining", "Lifecycle", "Natural", "NotNegative",
+    "Positive", "Share", "flag_names",
+]  # fmt: skip
 
 T = TypeVar("T")
+Idle = Iterator[tuple[str, str]]  # the names of some flags, and the circumstance in which they have no effect
 
-
-@dataclass(frozen=True, slots=True)
-class Range:
-    low: float
-    high: float
-    wording: str
-
-
-NOT_NEGATIVE = Range(0, math.inf, "0 or more")  # holds for any number that declares no range
 Count = Annotated[int, Range(1, math.inf, "1 or more")]
-Natural = Annotated[int, NOT_NEGATIVE]
+Natural = Annotated[int, Range(0, math.inf, "0 or more")]
 Positive = Annotated[float, Range(1e-300, math.inf, "above 0")]
 Share = Annotated[float, Range(0, 1, "between 0 and 1")]
 Fraction = Annotated[float, Range(1e-300, 1, "above 0 and at most 1")]
@@ -38,7 +50,7 @@ class HostTraining:
     """Nesterov SGD, or AdamW"""
     host_lr: Positive | None = None
     """the learning rate; it falls to 0 over the last 40% of an episode"""
-    host_max_grad_norm: float | None = None
+    host_max_grad_norm: NotNegative | None = None
     """clips the host's gradients; 0 does not"""
     host_batch_size: Annotated[int, Range(2, math.inf, "2 or more")] | None = None
     """samples in a batch"""
@@ -57,17 +69,47 @@ class HostTraining:
 
 
 @dataclass(frozen=True, slots=True)
+class Lifecycle:
+    """The rules of a seed's life. None takes the environment's value, which args.json records."""
+
+    max_growth: Annotated[float, Range(1, math.inf, "1 or more")] | None = None
+    """the most parameters that a grown model may have, over the host's"""
+    training_epochs: Natural | None = None
+    """epochs for which a seed incubates, learning with no effect on the output"""
+    incubation_steps: Count | None = None
+    """the most steps of each such epoch in which it learns"""
+    min_gradient_ratio: NotNegative | None = None
+    """the gradient that it needs to leave incubation, over the host's"""
+    blending_epochs: Count | None = None
+    """epochs over which it is faded in"""
+    min_contribution_points: Annotated[float, Range(-math.inf, math.inf, "of any sign")] | None = None
+    """the contribution that it needs to be made permanent"""
+    min_cull_age: Natural | None = None
+    """epochs before the controller may remove it"""
+    stage_limit_epochs: Natural | None = None
+    """it is removed after this many epochs in one stage; 0 sets no limit"""
+    embargo_epochs: Natural | None = None
+    """epochs for which its slot then stays empty"""
+    cull_harmful: bool | None = None
+    """after the last epoch, remove any seed without which the model is better"""
+
+
+@dataclass(frozen=True, slots=True)
 class Evaluation:
     """The closing evaluation against the never-grown twins."""
 
     eval_episodes: Natural | None = None
-    """evaluation tasks; 0 skips the evaluation (None: 200 on the small environments, 1 on your own host and data)"""
+    """evaluation tasks; 0 skips the evaluation. None is 200 in the small environments, 1 on your own data and host"""
     eval_seed: Natural = 0
     """chooses the evaluation tasks"""
     eval_split: Literal["test", "tuning"] = "test"
     """test: evaluation tasks and test data. tuning: tuning tasks and validation data, for choosing settings"""
     controls: bool = False
     """also train, for each task, the final architecture from the start, a wider host, and a longer-trained twin"""
+
+    def idle_flags(self) -> Idle:
+        if self.eval_episodes == 0:
+            yield "eval_seed eval_split", "with --eval-episodes 0"
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,17 +145,19 @@ class Experiment:
     host: str | None = None
     """grow your own model: FILE.py:FUNCTION, called as FUNCTION(num_classes=n)"""
     slots: tuple[str, ...] = ()
-    """the modules that get a slot (default: chosen for you, and printed)"""
+    """the modules that get a slot; without it, some are picked and printed"""
     epochs: Count = 16
     """host epochs, and so decisions, in an episode"""
-    rent: float = 2.0
+    rent: NotNegative = 2.0
     """points that each doubling of the parameters costs"""
+    compute_rent: NotNegative = field(default=0.0, kw_only=True)
+    """points that each doubling of the training FLOPs costs"""
     seed: Natural = 1
     """seeds the controller and its training tasks"""
     exp_name: str | None = None
-    """names the run folder (default: the script's name)"""
+    """names the run folder; None takes the script's name"""
     run_dir: Path | None = None
-    """the run folder (default: a new one under runs/)"""
+    """the run folder; None makes a new one under runs/"""
     resume: str | None = None
     """a run folder to continue with its saved settings; or auto, which starts or continues --run-dir"""
     export: Path | None = None
@@ -121,13 +165,44 @@ class Experiment:
     num_envs: Count = 24
     """episodes that run side by side"""
     num_workers: Natural | None = None
-    """worker processes (None: one for each core); 0 runs everything in the main process"""
+    """worker processes; None is one for each core, and 0 runs everything in the main process"""
     profile: bool = False
     """write a torch profiler trace of one update and one episode into the run folder"""
     training: HostTraining = field(default_factory=HostTraining)
     evaluation: Evaluation = field(default_factory=Evaluation)
     machine: Machine = field(default_factory=Machine)
     alerts: Alerts = field(default_factory=Alerts)
+    lifecycle: Lifecycle = field(default_factory=Lifecycle, kw_only=True)
+    typed_flags: tyro.conf.Suppress[tuple[str, ...]] = field(default=(), kw_only=True, compare=False)  # `cli` sets it
+
+    # A script says what its own flags are. The defaults are those of the first release's scripts, which did not.
+    first_flags: ClassVar[tuple[str, ...]] = ("total_timesteps",)  # --help lists them first
+    budget_flags: ClassVar[tuple[str, ...]] = ("total_timesteps", "tune_episodes")  # a resume may raise them
+    free_flags: ClassVar[tuple[str, ...]] = ("eval_sampled", "max_skipped_updates")  # a resume may change them
+    incidental_flags: ClassVar[tuple[str, ...]] = ("ddp_timeout", "checkpoint_lstm")  # they change no result
+    input_flags: ClassVar[tuple[str, ...]] = ("recording",)  # files that must stay the same in a resumed run
+
+    def make_task(self) -> "Task | None":
+        """Override it to train a task of your own, instead of the one that the flags name."""
+        return None
+
+    def make_prices(self) -> Prices:
+        """Override it to score by a cost of your own."""
+        return Prices(self.rent, self.compute_rent)
+
+    def idle_flags(self) -> Idle:
+        """The flags that have no effect beside the others. A script extends this for its own."""
+        for item in fields(self):
+            if hasattr(group := getattr(self, item.name), "idle_flags"):
+                yield from group.idle_flags()
+        if (self.num_workers or 0) > self.num_envs:
+            yield "num_workers", "beyond --num-envs"
+        if self.make_task() is not None:
+            yield f"env_id data host {flag_names(self.training)}", "in a script with a task of its own"
+        prices = self.make_prices()
+        for name in ("rent", "compute_rent"):
+            if getattr(prices, name) != getattr(self, name):
+                yield name, "in a script that sets this price itself"
 
     def check(self) -> None:
         """Refuse impossible flags. A script extends this for its own."""
@@ -162,6 +237,8 @@ def flatten(args: Any) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for item in fields(args):
         value = getattr(args, item.name)
+        if item.name == "typed_flags":
+            continue
         if is_dataclass(value):
             flat |= flatten(value)
         elif isinstance(value, tuple):
@@ -169,6 +246,12 @@ def flatten(args: Any) -> dict[str, Any]:
         else:
             flat[item.name] = str(value) if isinstance(value, Path) else value
     return flat
+
+
+def flag_names(args: Any, first: str = "", last: str = "") -> str:
+    """For `idle_flags`: all of a group's flags, or those from `first` to `last`."""
+    names = list(flatten(args))
+    return " ".join(names[names.index(first) : names.index(last) + 1] if first else names)
 
 
 def unflatten(defaults: T, flat: dict[str, Any]) -> T:
@@ -186,14 +269,15 @@ def unflatten(defaults: T, flat: dict[str, Any]) -> T:
 
 
 def check_numbers(args: Any) -> None:
+    """Only flags that declare a `Range` are checked."""
     for name, hint in get_type_hints(type(args), include_extras=True).items():
         value = getattr(args, name)
         if is_dataclass(value):
             check_numbers(value)
             continue
         hint = get_args(hint)[0] if get_origin(hint) in (Union, types.UnionType, tuple) else hint
-        allowed = next((m for m in getattr(hint, "__metadata__", ()) if isinstance(m, Range)), NOT_NEGATIVE)
+        allowed = next((m for m in getattr(hint, "__metadata__", ()) if isinstance(m, Range)), None)
         for number in value if isinstance(value, tuple) else (value,):
-            if isinstance(number, int | float) and not (allowed.low <= number <= allowed.high and number < 2**63):
+            if allowed and number is not None and not (allowed.low <= number <= allowed.high and abs(number) < 2**63):
                 wanted = "below 2**63" if 2**63 <= number < math.inf else f"a finite number, {allowed.wording}"
                 raise UserError(f"{flag(name)} must be {wanted}; got {number}")

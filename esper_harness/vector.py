@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from esper_core import BLENDS, HEADS_USED, SHAPING_COMPONENTS, Action, Op, Reward, State, UserError
+from esper_core import BLENDS, HEADS_USED, SHAPING_COMPONENTS, Action, Episode, Op, Reward, State, UserError
 from esper_harness.env import task_id
+from esper_harness.episode_log import Finished, summarise
 from esper_harness.features import Observe
-from esper_harness.pool import Episode, Pool
+from esper_harness.pool import Pool
 from esper_harness.ranks import rank, world_size
-from esper_harness.telemetry import Finished, summarise
 
 __all__ = [
     "HEADS",
@@ -33,6 +33,7 @@ HEADS = ("op", "slot", "blueprint", "blend")
 # Initial logits of WAIT, GERMINATE, CULL and FOSSILIZE. An untrained controller then keeps what it has planted,
 # so that the score of an episode says something about the planting.
 OP_PRIOR = (1.0, 0.0, -2.0, 3.0)
+Odds = dict[Action, float]  # the probability of each legal action
 
 
 class Obs(NamedTuple):
@@ -122,6 +123,26 @@ def encode(states: Sequence[State], observe: Observe, spec: Spec) -> Obs:
     return Obs(tensors[0], tensors[1], tensors[2], torch.from_numpy(legal))
 
 
+def action_in_words(action: Action, state: State) -> str:
+    if action.op == Op.WAIT:
+        return "wait"
+    place = state.places[action.slot].name
+    if action.op == Op.GERMINATE:
+        return f"plant {state.blueprints[action.blueprint].name} ({BLENDS[action.blend]}) in {place}"
+    return f"{Op(action.op).name.lower()} {place}"
+
+
+def explained(actions: Tensor, odds: Sequence[Odds], states: Sequence[State]) -> list[Action]:
+    """[envs, heads] as actions. Each that has odds gives its probability and its next-best choices as its reason."""
+    chosen = [Action(*row) for row in actions.tolist()]
+    for i, probabilities in enumerate(odds):
+        if probabilities:
+            others = sorted(probabilities.keys() - {chosen[i]}, key=lambda action: (-probabilities[action], action))
+            runners_up = ", ".join(f"{action_in_words(a, states[i])} {probabilities[a]:.2f}" for a in others[:2])
+            chosen[i] = chosen[i].because(f"probability {probabilities[chosen[i]]:.2f}; next best: {runners_up}")
+    return chosen
+
+
 def episode_rewards(episode: Episode, reward: Reward) -> list[dict[str, float]]:
     return [reward(*step) for step in zip(episode.states, episode.actions, episode.states[1:], strict=False)]
 
@@ -134,17 +155,18 @@ class GrowthEnvs:
         self.total_envs, self.num_envs = num_envs, num_envs // world_size()
         self.first = rank() * self.num_envs
         self.spec = growth_spec(pool.sample_state, observe)
+        self.odds: Sequence[Odds] = ()  # a learner may set these before a step, to explain its actions in the log
 
     def reset(self, steps_done: int) -> Obs:
-        self.episodes_done = steps_done // self.pool.config.epochs
+        self.episodes_done = steps_done // self.pool.setup.epochs
         numbers = (self.episodes_done + self.first + i for i in range(self.num_envs))
         self.states = self.pool.reset([task_id("train", self.seed, number // self.group_size) for number in numbers])
         self.components: list[list[dict[str, float]]] = [[] for _ in self.states]
         return encode(self.states, self.observe, self.spec)
 
     def step(self, actions: Tensor) -> Step:
-        chosen = [Action(*row) for row in actions.tolist()]
-        before, self.states = self.states, self.pool.step(chosen)
+        chosen = explained(actions, self.odds, self.states)
+        before, self.states = self.states, self.pool.play_epoch(chosen)
         for components, paid in zip(self.components, map(self.reward, before, chosen, self.states), strict=True):
             components.append(paid)
         rewards = torch.tensor([float(sum(components[-1].values())) for components in self.components])
@@ -152,7 +174,7 @@ class GrowthEnvs:
         if not self.states[0].done:
             return Step(encode(self.states, self.observe, self.spec), rewards, done, never)
         finished = [self.report(i, episode) for i, episode in enumerate(self.pool.episodes)]
-        obs = self.reset((self.episodes_done + self.total_envs) * self.pool.config.epochs)
+        obs = self.reset((self.episodes_done + self.total_envs) * self.pool.setup.epochs)
         return Step(obs, rewards, done, never, finished)
 
     def report(self, index: int, episode: Episode) -> Finished:

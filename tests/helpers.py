@@ -17,8 +17,9 @@ import ppo_lstm_factored as ppo
 from esper_core import Action, Op
 from esper_harness.checkpoint import load_checkpoint
 from esper_harness.cli import cli, parse
-from esper_harness.env import Environment, prepare
+from esper_harness.env import Environment
 from esper_harness.grower import Grower
+from esper_harness.prepare import prepare
 from esper_harness.run import Run
 from esper_harness.settings import Experiment
 from esper_harness.vector import Finished, Step, flat_obs, flat_spec

@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from test_seeds import LENIENT, only
 import heuristic_baseline as baselines
 import ppo_lstm_factored as ppo
 from esper_core import WAIT
+from esper_harness.checkpoint import save_checkpoint
 from esper_harness.env import Environment
 from esper_harness.machine import Machine
 
@@ -30,8 +32,8 @@ def test_hosts_and_seeds_learn_under_amp_as_they_do_without(dtype):
     losses = []
     for flags in ("", f"--amp --amp-dtype {dtype}"):
         env = environment("--host-kinds healthy --host-optimizer adamw --host-lr 0.003 --host-batches 2", flags)
-        env.step(planting(env.reset(0), 0, "cnn.conv_light", "gated"))
-        states = [env.step(WAIT) for _ in range(3)]
+        env.play_epoch(planting(env.reset(0), 0, "cnn.conv_light", "gated"))
+        states = [env.play_epoch(WAIT) for _ in range(3)]
         losses.append((states[-1].train_loss, states[-1].slots[0].gradient_rms))
     assert losses[1] != losses[0]
     assert losses[1] == pytest.approx(losses[0], rel=0.25)  # so the seed's gradient was unscaled
@@ -45,40 +47,44 @@ def test_bf16_works_on_a_cpu_without_it():
 
 def test_each_environment_has_its_own_scaler_and_an_overflow_stays_in_it():
     first = environment("--amp --amp-dtype fp16 --host-kinds healthy")
-    second = Environment(first.world)
+    second = Environment(first.setup)
     for env in (first, second):
         env.reset(0)
     hook = first.host.head[1].weight.register_hook(lambda grad: grad * math.inf)
-    assert [env.step(WAIT).rollbacks for env in (first, second)] == [0, 0]
+    assert [env.play_epoch(WAIT).rollbacks for env in (first, second)] == [0, 0]
     assert (first.scaler.get_scale(), second.scaler.get_scale()) == (512, 1024)
     assert not first.optimizer.state  # no momentum from the skipped step
     hook.remove()
-    assert first.step(WAIT).rollbacks == 0
+    assert first.play_epoch(WAIT).rollbacks == 0
 
 
 def test_a_scaler_copes_with_optimisers_that_have_no_gradients():
     env = environment("--amp --amp-dtype fp16")
-    state = env.reset(0)
+    env.reset(0)
     env.host.requires_grad_(False)
-    env.step(planting(env.step(WAIT), 0, "cnn.conv_light", "gated"))
-    assert env.step(WAIT).rollbacks == 0 and state.epoch == 0
-    assert env.grower.seed_optimizers[env.grower.model.slots[0]].state
+    env.play_epoch(planting(env.play_epoch(WAIT), 0, "cnn.conv_light", "gated"))
+    assert env.play_epoch(WAIT).rollbacks == 0
+    assert env.growth.trainer.optimizers[env.growth.model.slots[0]].state
 
 
-def test_a_seeds_overflow_is_skipped_and_never_reaches_its_weights():
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize(("factor", "moves"), [(1.0, True), (math.inf, False)])
+def test_a_seeds_overflow_is_skipped_and_never_reaches_its_weights(scaled, factor, moves):
     garden = Garden(blueprints=only(lambda x, w, _: x * w), rules=LENIENT)
     garden.grower.act(planting(garden.grower.state, 0, "cnn.test"))
     weight = garden.model.slots[0].seed.weight
-    weight.register_hook(lambda grad: grad * math.inf)
-    garden.grower.step(garden.backward())
-    assert weight.item() == 1
+    weight.register_hook(lambda grad: grad * factor)
+    garden.grower.step(garden.backward(), torch.amp.GradScaler("cpu", init_scale=1.0, enabled=scaled))
+    garden.optimizer.step()
+    assert math.isfinite(weight.item()) and (weight.item() != 1) == moves
 
 
 def test_the_policys_scaler_is_saved_and_restored():
     run(ppo, "--amp --amp-dtype fp16 --run-dir run --eval-episodes 0 --target-kl None")
+    saved = ppo.load_checkpoint("run")
+    save_checkpoint(Path("run/checkpoint.pt"), saved | {"scaler": saved["scaler"] | {"scale": 2.0}})
     run(ppo, "--resume run --total-timesteps 48", tiny=False)
-    scaler = ppo.load_checkpoint("run")["scaler"]
-    assert scaler["scale"] < 1024 or scaler["_growth_tracker"] == 12
+    assert ppo.load_checkpoint("run")["scaler"]["scale"] == 2
 
 
 @pytest.fixture
@@ -109,12 +115,12 @@ def test_the_update_compiles_once_without_breaks_and_checkpoints_move_both_ways(
 def test_host_blocks_do_not_recompile_as_seeds_come_and_go(graphs):
     env = environment("--compile --host-kinds healthy --epochs 8")
     env.reset(0)
-    state, count = env.step(WAIT), len(graphs)
+    state, count = env.play_epoch(WAIT), len(graphs)
     for slot, blueprint in enumerate(("cnn.norm", "cnn.conv_heavy", "cnn.attention")):
-        state = env.step(planting(state, slot, blueprint))
-    env.step(next(action for action in state.legal if action.op == 2))
+        state = env.play_epoch(planting(state, slot, blueprint))
+    env.play_epoch(next(action for action in state.legal if action.op == 2))
     env.reset(10)
-    env.step(WAIT)
+    env.play_epoch(WAIT)
     assert len(graphs) == count > 0
 
 
@@ -158,11 +164,11 @@ def test_timings_synchronise_the_device(monkeypatch):
 
 def test_an_epoch_costs_one_sync(monkeypatch):
     env, syncs = environment("--host-batches 3"), []
-    env.step(planting(env.reset(0), 0, "cnn.conv_light"))
+    env.play_epoch(planting(env.reset(0), 0, "cnn.conv_light"))
     for name in ("item", "tolist", "__bool__", "__float__", "__int__"):
         real = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda self, name=name, real=real: syncs.append(name) or real(self))
-    env.step(WAIT)
+    env.play_epoch(WAIT)
     assert syncs == ["tolist"]
 
 
@@ -179,7 +185,6 @@ def test_on_a_gpu_waiting_scores_zero_and_the_data_is_resident_and_releasable():
     run(baselines, "--cuda --policy none --run-dir run")
     assert [float(row["score"]) for row in rows("run")] == [0, 0]
     env = environment("--cuda")
-    assert env.stream != Environment(env.world).stream
-    held, size = torch.cuda.memory_allocated(), env.world.data.tensors["train_x"].nbytes
+    held, size = torch.cuda.memory_allocated(), env.task.data.tensors["train_x"].nbytes
     del env
     assert torch.cuda.memory_allocated() <= held - size

@@ -27,7 +27,7 @@ def test_the_heuristic_fossilizes_seeds_in_real_episodes_and_beats_random():
 def test_the_rules_find_each_fault_from_measurements_alone(fault):
     env = environment("--host-kinds", fault, "--host-val-size 64 --epochs 8")
     for task in range(0, 60, 10):
-        state, blocks = env.reset(task), env.world.faults(task)[1][fault]
+        state, blocks = env.reset(task), env.task.draw(task)[1][fault]
         found = [i for i in range(3) if Lookup.kind(state, i) == fault]
         assert found == blocks
         assert Heuristic().decide(state, {}) == WAIT
@@ -45,7 +45,7 @@ def test_the_rules_find_each_fault_from_measurements_alone(fault):
 def test_the_rules_blame_the_badly_scaled_block_and_no_other():
     env = environment("--host-val-size 64")
     for task in range(0, 1500, 10):
-        state, faults = env.reset(task), env.world.faults(task)[1]
+        state, faults = env.reset(task), env.task.draw(task)[1]
         found = {i: kind for i in range(3) if (kind := Lookup.kind(state, i).removeprefix("blind_")) in DISTORTIONS}
         assert found == {faults[fault][0]: fault for fault in DISTORTIONS if fault in faults}
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from esper_core import UserError
 from esper_harness.data import Data, prepare_data
-from esper_harness.readers import Wanted
+from esper_harness.readers import ImageOptions
 
 LABELS = np.arange(30) % 3
 GREY = (8 * np.arange(30)[:, None, None] + np.arange(64).reshape(8, 8) % 8).astype(np.uint8)
@@ -21,7 +21,7 @@ TEXT = "Thou art more lovely,\nand more températe.\n" * 40
 
 
 def load(path, context=0, **wanted):
-    return Data(prepare_data("images", Path(path), Wanted(**wanted), context), torch.device("cpu"))
+    return Data(prepare_data("images", Path(path), ImageOptions(**wanted), context), torch.device("cpu"))
 
 
 def npz(name="clean.npz", **arrays):
@@ -177,5 +177,5 @@ def test_a_download_appears_whole_and_a_job_that_lost_the_race_uses_the_winners(
         idx("cache/downloads/fashion-mnist/FashionMNIST/raw")
 
     monkeypatch.setattr("torchvision.datasets.FashionMNIST", fetch)
-    assert environment("--env-id fashion-mnist").world.data.shape == (1, 14, 14)
+    assert environment("--env-id fashion-mnist").task.data.shape == (1, 14, 14)
     assert os.listdir("cache/downloads") == ["fashion-mnist"]

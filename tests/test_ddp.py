@@ -2,6 +2,7 @@ import os
 import signal
 import socket
 import sys
+from difflib import SequenceMatcher
 from pathlib import Path
 
 import pytest
@@ -80,9 +81,12 @@ def torchrun(nodes, node, ranks, port):
     return f"-m torch.distributed.run --nnodes {nodes} --node-rank {node} --nproc-per-node {ranks} {where}"
 
 
-def test_the_ddp_script_is_the_plain_script_plus_its_marked_lines():
-    lines = (ROOT / "ppo_lstm_factored_ddp.py").read_text().splitlines()
-    assert [x for x in lines if not x.endswith("# ddp")] == (ROOT / "ppo_lstm_factored.py").read_text().splitlines()
+def test_the_ddp_script_differs_from_the_plain_one_only_in_its_marked_lines():
+    plain, marked = ((ROOT / f"ppo_lstm_factored{end}.py").read_text().splitlines() for end in ("", "_ddp"))
+    for change, first, last, start_of_new, end_of_new in SequenceMatcher(None, plain, marked, False).get_opcodes():
+        new = marked[start_of_new:end_of_new]
+        if change != "equal":  # marked lines may take the place of one plain line
+            assert new and all(line.endswith("# ddp") for line in new) and last - first <= 1, (plain[first:last], new)
 
 
 def test_one_rank_without_torchrun_reproduces_the_plain_script_and_they_resume_each_other():

@@ -9,10 +9,10 @@ import compare_runs
 import heuristic_baseline as baselines
 import ppo_lstm_factored as ppo
 from esper_core import WAIT
-from esper_harness import scoring
+from esper_harness import twins
+from esper_harness.data import Data
 from esper_harness.env import task_id
 from esper_harness.files import atomic
-from esper_harness.scoring import Scorer
 from esper_harness.stats import estimate
 
 SCORES = {"score", "proven_score", "scratch_score", "wider_score", "longer_score"}
@@ -36,26 +36,24 @@ def test_the_score_rent_and_flops_match_hand_computed_values():
     host_flops, seed_flops = 2 * 9 * (196 * 8 + 49 * 8 * 16 + 9 * 16 * 32) + 2 * 320, 2 * 9 * 49 * 64
     assert (row["host_params"], row["final_params"]) == (6274, 6274 + 576 + 16)
     assert row["score"] == pytest.approx(row["accuracy"] - row["twin_accuracy"] - 3 * np.log2(6866 / 6274), abs=1e-5)
-    assert (row["inference_flops"], row["twin_train_flops"]) == (host_flops + seed_flops, 3 * 64 * host_flops)
-    assert row["train_flops"] == 3 * 64 * (host_flops + seed_flops)
+    twin_flops = 64 * (3 * host_flops - 2 * 9 * 196 * 8)  # the pixels need no gradient
+    assert (row["inference_flops"], row["twin_train_flops"]) == (host_flops + seed_flops, twin_flops)
+    assert row["train_flops"] == twin_flops + 16 * seed_flops * (2 + 3 * 3)  # nor does an incubating seed's input
     assert np.mean([v for k, v in row.items() if k.startswith("accuracy_")]) == pytest.approx(row["accuracy"])
     assert len({row[name] for name in SCORES}) == 5
     assert curve("run", "eval/score") == pytest.approx([np.mean([r["score"] for r in numbers("run")])], abs=1e-4)
 
 
 def test_the_wider_control_has_the_grown_models_size():
-    world = environment("--host-kinds healthy").world
-    widths = Scorer(world).widths_for(0, 12_000)
-    assert sum(p.numel() for p in world.build_host(0, widths).parameters()) == pytest.approx(12_000, rel=0.05)
+    wider = environment("--host-kinds healthy").task.widened(0, 12_000)
+    assert sum(p.numel() for p in wider.build_host(0).parameters()) == pytest.approx(12_000, rel=0.05)
 
 
 def test_task_sets_never_overlap_and_tuning_never_reads_the_test_split(monkeypatch):
     tasks = [task_id(name, seed, n) for name in ("train", "tuning", "test") for seed in range(3) for n in range(50)]
     assert len(set(tasks)) == len(tasks)
-    read, real = set(), scoring.World.batches
-    monkeypatch.setattr(
-        scoring.World, "batches", lambda self, split, *rest: read.add(split) or real(self, split, *rest)
-    )
+    read, real = set(), Data.batches
+    monkeypatch.setattr(Data, "batches", lambda self, split, *rest: read.add(split) or real(self, split, *rest))
     run(ppo, "--eval-split tuning --controls --export model.pt2")
     assert read == {"train", "val"}
 
@@ -65,7 +63,7 @@ HOST = "from esper_core import cnn_host\ndef build(num_classes):\n    return cnn
 
 def test_a_cached_twin_is_keyed_by_all_that_affects_it_and_nothing_else():
     def key(*flags, task=0, split="test"):
-        return Scorer(environment(*flags).world).twin_key(task, split)
+        return twins.twin_key(environment(*flags).setup, task, split)
 
     changes = ["--epochs 5", "--host-lr 0.1", "--host-batches 2", "--host-batch-size 8", "--host-val-size 8", "--amp"]
     changes += ["--host-optimizer adamw", "--host-max-grad-norm 2", "--host-image-size 8", "--host-kinds faint+loud"]
@@ -74,16 +72,15 @@ def test_a_cached_twin_is_keyed_by_all_that_affects_it_and_nothing_else():
         Path("model.py").write_text(code)
         keys.append(key("--host model.py:build"))
     assert len(set(keys)) == len(keys)
-    assert key("--rent 5 --seed 9 --num-envs 8") == keys[0]
+    assert key("--rent 5 --compute-rent 1 --blending-epochs 2 --seed 9 --num-envs 8") == keys[0]
 
 
 def test_a_twin_is_trained_once(monkeypatch):
-    scorer = Scorer(environment().world)
-    first = scorer.twin(990, "val")
     env = environment()
-    assert first["curve"] == [env.reset(990).val_accuracy] + [env.step(WAIT).val_accuracy for _ in range(4)]
-    monkeypatch.delattr(Scorer, "train_alone")
-    assert scorer.twin(990, "val") == first
+    first = twins.twin(env.setup, 990, "val")
+    assert first["curve"] == [env.reset(990).val_accuracy] + [env.play_epoch(WAIT).val_accuracy for _ in range(4)]
+    monkeypatch.delattr(twins, "train_alone")
+    assert twins.twin(env.setup, 990, "val") == first
 
 
 def test_an_interrupted_write_leaves_the_old_file():

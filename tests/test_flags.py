@@ -1,10 +1,11 @@
-from dataclasses import is_dataclass
+import re
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import get_type_hints
 
 import pytest
 import torchvision
-from helpers import SAMPLES
+from helpers import SAMPLES, words
 
 import bc_factored as bc
 import heuristic_baseline as baselines
@@ -12,7 +13,8 @@ import iql_factored as iql
 import ppo_lstm_factored as ppo
 import ppo_lstm_factored_ddp as ddp
 from esper_core import UserError
-from esper_harness.settings import flag, unflatten
+from esper_harness.cli import parse, warn_of_idle_flags
+from esper_harness.settings import flag, flatten, unflatten
 
 MAY_BE_ZERO = {
     *("rent", "seed", "num_workers", "host_max_grad_norm", "eval_episodes", "eval_seed", "warmup_updates", "gamma"),
@@ -21,11 +23,14 @@ MAY_BE_ZERO = {
     *("alert_detail_updates", "rollback_penalty", "stage_weight", "action_cost", "holding_penalty"),
     *("hacking_penalty", "fossil_bonus", "terminal_weight", "first_epoch", "plateau_epochs", "min_epochs_left"),
     *("max_seeds", "max_rent", "max_failure_penalty", "scale_limit", "offset_limit", "cull_loss_points"),
+    *("compute_rent", "training_epochs", "min_gradient_ratio", "min_cull_age", "stage_limit_epochs", "embargo_epochs"),
 }
 
 
 def numeric_flags(args):
     for name, hint in get_type_hints(type(args)).items():
+        if name.endswith("_flags"):
+            continue
         if is_dataclass(getattr(args, name)):
             yield from numeric_flags(getattr(args, name))
         elif {int, float} & {hint, *getattr(hint, "__args__", ())}:
@@ -35,6 +40,7 @@ def numeric_flags(args):
 @pytest.mark.parametrize("script", [ppo, ddp, baselines, bc, iql])
 def test_every_numeric_flag_refuses_negative_non_finite_and_senseless_zero_values(script):
     found = dict(numeric_flags(script.Args()))
+    del found["min_contribution_points"]  # it may have any sign
     assert len(found) > 25
     for name, is_tuple in found.items():
         for value in (-1, float("nan"), float("inf"), *([] if name in MAY_BE_ZERO else [0])):
@@ -90,3 +96,57 @@ def test_a_failed_download_says_how_to_get_the_data(refused, monkeypatch):
 
     monkeypatch.setattr(torchvision.datasets, "FashionMNIST", offline)
     assert "pass --data with the folder that holds the four IDX files" in refused(ppo, "--env-id fashion-mnist")
+
+
+@dataclass(slots=True)
+class Shifted(ppo.Args):
+    shift: float = 0.0
+    """a flag of the user's own"""
+
+
+def test_a_users_own_numeric_flag_may_be_negative():
+    args = parse(Shifted, ["--shift", "-2"])
+    args.check()
+    assert args.shift == -2
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "idle"),
+    [
+        (
+            ppo,
+            "--amp-dtype bf16 --compile-backend eager --record-episodes=9",
+            "amp-dtype compile-backend record-episodes",
+        ),
+        (ppo, "--amp --amp-dtype fp16 --record x.gz --record-episodes 9 --no-cuda --learning-rate 1", ""),
+        (
+            ppo,
+            "--eval-only shapes --no-anneal-lr --hidden-size 64 --reward-mode loss --seed 2",
+            "anneal-lr hidden-size reward-mode",
+        ),
+        (ppo, "--sparse-scale 2 --action-cost 1 --reward-mode sparse", "action-cost"),
+        (ppo, "--feed-forward --lstm-layers 2 --num-envs 4 --num-workers 8", "lstm-layers num-workers"),
+        (ppo, "--eval-episodes 0 --eval-seed 3 --eval-sampled", "eval-seed eval-sampled"),
+        (ppo, "--no-cuda --no-torch-deterministic", "torch-deterministic"),
+        (ddp, "--ddp-timeout 5", "ddp-timeout"),
+        (baselines, "--policy random --explore 0.1 --max-seeds 2 --alert-kl 1", "explore max-seeds alert-kl"),
+        (bc, "--alert-kl 1 --alert-gradient-drift 9", "alert-kl"),
+        (iql, "--beta 0 --max-weight 3 --holding-penalty 1", "max-weight holding-penalty"),
+    ],
+)
+def test_a_flag_that_has_no_effect_gets_a_warning_even_at_its_default(capsys, script, flags, idle):
+    warn_of_idle_flags(parse(script.Args, words(flags)))
+    assert set(re.findall(r"warning: --(\S+) has no effect", capsys.readouterr().err)) == set(idle.split())
+
+
+@pytest.mark.parametrize("kind", [ppo.Args, ddp.Args, baselines.Args, bc.Args, iql.Args, Shifted])
+def test_help_opens_with_a_dozen_flags_and_explains_every_flag_once(capsys, kind):
+    with pytest.raises(SystemExit, match="0"):
+        parse(kind, ["--help"])
+    page = capsys.readouterr().out
+    first, *others = [re.findall(r"(?m)^. (--[a-z-]+)", box) for box in re.split(r"options [-─]", page)[1:]]
+    assert len(first) == 12 and {"--env-id", "--data", "--host", "--resume"} < set(first)
+    assert sorted(first + [name for box in others for name in box]) == sorted(map(flag, flatten(kind())))
+    text = " ".join(re.sub("[|│]", " ", page).split())
+    assert "Adam's learning rate" in text or kind is baselines.Args
+    assert text.count("(default:") == len(flatten(kind()))

@@ -55,7 +55,10 @@ def test_a_version_1_recording_loads():
 
 
 def test_a_checkpoint_is_plain_data_that_torch_loads_safely():
-    assert torch.load(V1 / "run/checkpoint.pt", weights_only=True)["format_version"] == 1
+    run(ppo, "--run-dir ppo --amp --amp-dtype fp16 --export model.pt2")
+    run(baselines, "--run-dir tuner --tune-episodes 48 --epochs 1 --eval-episodes 0")
+    for file in ("ppo/checkpoint.pt", "tuner/checkpoint.pt", "model.grown.pt"):
+        assert torch.load(file, weights_only=True)["format_version"] == 1
 
 
 def test_an_older_checkpoint_migrates_and_a_newer_one_is_refused(monkeypatch):
@@ -121,7 +124,7 @@ def test_bad_parameters_are_refused_by_name(refused, text, cause):
         (lambda raw: gzip.compress(b""), "is empty"),
         (lambda raw: raw[:-30], "is cut short"),
         (lambda raw: b"".join(gzip.decompress(raw).splitlines(True)[:-1]), "has 1 of 2 episodes"),
-        (lambda raw: gzip.decompress(raw).replace(b'_version": 1', b'_version": 2'), "has format version 2"),
+        (lambda raw: gzip.decompress(raw).replace(b'_version": 1', b'_version": 9'), "has format version 9"),
         (lambda raw: b"task,score\n1,2\n", "not a recording"),
     ],
 )

@@ -31,7 +31,7 @@ def test_a_ruined_epoch_is_undone_and_never_snapshotted(cause, damage):
     with torch.no_grad():
         damage(garden.host.head[1])
     assert garden.epoch(batches=0).rollbacks == 1
-    assert garden.grower.events[0] == {"event": "rollback", "epoch": 5, "cause": cause}
+    assert garden.grower.events[0].items() > {"event": "rollback", "epoch": 5, "cause": cause}.items()
     assert same(good, garden.host.state_dict())
     assert not garden.optimizer.state
     garden.host.block1[0].weight.data.fill_(math.inf)

@@ -10,17 +10,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from gymnasium.utils.env_checker import check_env
-from helpers import ROOT, TINY, TINY_PPO, curve, events, finish, rows, run, start, words
+from helpers import ROOT, TINY, TINY_PPO, Garden, curve, events, finish, rows, run, start, words
 
 import ppo_lstm_factored as ppo
 from esper_harness.checkpoint import load_checkpoint
 from esper_harness.cli import parse
 from esper_harness.folder import read_record
 from esper_harness.gym import GrowthEnv
+from esper_harness.identity import IDENTITY_BLUEPRINTS
 from esper_harness.settings import Experiment
 
 CHANGES = """
+from esper_core import Blueprint
 from esper_harness.features import observe as usual_observe
 
 class Swish(nn.Module):
@@ -81,6 +84,27 @@ def test_the_reward_example_logs_its_components(monkeypatch):
     assert read_record(Path("run"))["script"] == "custom_reward" and Path("run/custom_reward.py").exists()
     with pytest.raises(SystemExit, match="2"):
         example("custom_reward.py", monkeypatch, TINY, TINY_PPO, "--reward-mode loss")
+
+
+def test_the_task_example_is_a_regression_on_identity_seeds_and_a_grower_takes_its_controllers_table(
+    monkeypatch, capsys
+):
+    example("custom_task.py", monkeypatch, TINY, TINY_PPO, "--noise 0.2 --run-dir run --export model.pt2")
+    printed = capsys.readouterr()
+    assert "score = 100 x R squared" in printed.out and "--host-batches has no effect" in printed.err
+    assert read_record(Path("run"))["environment"]["noise"] == 0.2
+    assert torch.export.load("model.pt2").module()(torch.zeros(5, 4)).shape == (5, 1)
+    grower = Garden(controller=ppo.load_controller("run")).grower
+    assert [blueprint.name for blueprint in grower.state.blueprints] == list(IDENTITY_BLUEPRINTS)
+
+
+def test_the_score_example_charges_for_inference(monkeypatch):
+    flags = "--eval-only fashion-mnist --host-kinds blind --rent 0 --inference-rent 3 --run-dir run"
+    example("custom_score.py", monkeypatch, TINY, flags)
+    host_flops = 2 * (196 * 8 + 49 * 8 * 16 + 9 * 16 * 32 + 320)
+    (row,) = [row for row in rows("run") if row["host_params"] == "1098"][:1]
+    assert float(row["rent"]) == pytest.approx(3 * np.log2(float(row["inference_flops"]) / host_flops), abs=1e-5)
+    assert float(row["rent"]) > 1
 
 
 def test_the_host_example_grows_under_a_pretrained_controller(capsys):

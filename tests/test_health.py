@@ -7,10 +7,10 @@ from helpers import ROOT, Recall, curve, events, growth_lines, train_on
 from test_rewards import parasitised
 
 import ppo_lstm_factored as ppo
-from esper_harness.health import RULES, Monitor
+from esper_harness.alerts import RULES, Monitor
+from esper_harness.episode_log import summarise
 from esper_harness.pool import Episode
 from esper_harness.settings import Alerts
-from esper_harness.telemetry import summarise
 
 
 def alerts():

@@ -131,7 +131,7 @@ def test_a_file_system_without_locks_gets_a_warning(monkeypatch, capsys):
 
 def test_a_finished_host_is_freed_at_once():
     env = environment()
-    env.step(planting(env.reset(0), 0, "cnn.norm"))
+    env.play_epoch(planting(env.reset(0), 0, "cnn.norm"))
     gc.disable()
     try:
         first = weakref.ref(env.host)
@@ -259,11 +259,11 @@ def test_memory_is_flat_over_a_thousand_episodes_and_the_data_can_be_released():
     env, counts, rng = environment("--epochs 1 --host-batch-size 2 --host-val-size 1"), [], random.Random(0)
     for task in range(1000):
         state = env.reset(task if task % 100 else 0)
-        env.step(rng.choice(state.legal) if task % 100 else planting(state, 0, "cnn.norm"))
+        env.play_epoch(rng.choice(state.legal) if task % 100 else planting(state, 0, "cnn.norm"))
         if task in (100, 900):
             counts.append((live_tensors(), len(gc.get_objects())))
     assert counts[1][0] == counts[0][0] and counts[1][1] < counts[0][1] + 800
-    data = weakref.ref(env.world.data.tensors["train_x"])
+    data = weakref.ref(env.task.data.tensors["train_x"])
     del env
     gc.collect()
     assert data() is None

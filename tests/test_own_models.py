@@ -15,11 +15,11 @@ import heuristic_baseline as baselines
 import ppo_lstm_factored as ppo
 from esper_core import WAIT, UserError
 from esper_harness.cli import parse
-from esper_harness.env import prepare
 from esper_harness.export import load_grown
 from esper_harness.grower import Grower
-from esper_harness.hosts import pick_slots
+from esper_harness.prepare import prepare
 from esper_harness.shapes import draw_shapes
+from esper_harness.slot_picking import pick_slots
 
 MODELS = ROOT / "tests/models.py"
 AT_ONCE = "--no-wait-for-stabilisation --plateau-epochs 0 --min-epochs-left 0"
@@ -66,12 +66,11 @@ def test_ordinary_models_grow_under_both_controllers_and_their_exports_give_the_
 def test_with_no_growth_a_model_trains_exactly_as_without_slots(own, name):
     hooked, plain = (environment(own, host(name), "--epochs 2") for _ in range(2))
     hooked.reset(0)
-    plain.begin(0)
-    model = plain.world.build_host(0)
+    model, batches = plain.setup.build_host(0), plain.setup.batches(0, "train")
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     for epoch in range(2):
-        hooked.step(WAIT)
-        ((x, y),) = plain.world.batches("train", plain.next_indices(8), 8)
+        hooked.play_epoch(WAIT)
+        x, y = next(batches)
         with core.random_stream(core.derive_seed(0, 4, epoch)):
             torch.nn.functional.cross_entropy(model(x), y).backward()
         optimizer.step()
@@ -92,23 +91,25 @@ def test_slots_are_picked_at_the_ends_of_blocks(build, expected):
 
 
 def test_own_host_and_data_default_to_one_task_whole_passes_and_their_own_size(own):
-    world = prepare(parse(ppo.Args, ["--data", "data.npz", "--host", str(host("Encoder")), "--host-batch-size", "20"]))
-    assert (world.config.eval_episodes, world.config.batches, world.data.shape) == (1, 9, (3, 16, 16))
+    task = prepare(
+        parse(ppo.Args, ["--data", "data.npz", "--host", str(host("Encoder")), "--host-batch-size", "20"])
+    ).task
+    assert (task.eval_episodes, task.steps_per_epoch, task.data.shape) == (1, 9, (3, 16, 16))
 
 
 def test_the_builders_weights_are_kept_and_a_model_that_needs_nchw_gets_it():
     env = environment("--host", host("Awkward"), "--slots conv")
     env.reset(0)
-    assert (env.host.head.bias == 0.25).all() and not env.config.channels_last
+    assert (env.host.head.bias == 0.25).all() and not env.task.channels_last
 
 
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [
-        ("Awkward", "--slots covn", "no module 'covn'. Valid names: conv head"),
+        ("Awkward", "--slots covn", "no module 'covn'. Valid names: conv rnn head"),
         ("Awkward", "--slots act", "'act' fires 2 times"),
         ("Awkward", "--slots unused", "'unused' never fires"),
-        ("Awkward", "--slots rnn", "'rnn' returns a tuple"),
+        ("Awkward", "--slots head.weight", "no module 'head.weight'"),
         ("Awkward", "--slots conv conv", "'conv' is listed twice"),
         ("wrong_width", "", "must return logits (2, 10), not (2, 11)"),
         ("resnet", "", "--host-channels"),
@@ -174,8 +175,8 @@ def test_tasks_never_share_weights_that_the_builder_reuses_and_flops_cope_with_v
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_seeds_take_the_precision_of_the_hosts_weights(dtype):
+def test_seeds_have_float32_weights_or_better(dtype):
     data = torch.randn(8, 1, 6, 6, dtype=dtype), torch.arange(8) % 4
     garden = Garden(host=core.cnn_host(1, 4, (8, 8), {}).to(dtype), data=data)
     assert garden.plant(0, "cnn.conv_light", "gated", wait=2).slots[0].alpha > 0
-    assert {p.dtype for p in garden.model.parameters()} == {dtype}
+    assert {p.dtype for p in garden.model.slots[0].parameters()} == {torch.promote_types(dtype, torch.float32)}

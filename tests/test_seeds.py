@@ -60,7 +60,7 @@ def test_any_legal_actions_keep_the_lifecycle_valid_and_all_others_raise(data):
             assert (slot.contribution_points is None) == (slot.alpha == 0)
         op = data.draw(st.sampled_from(sorted({a.op for a in state.legal})))
         state = garden.epoch(data.draw(st.sampled_from([a for a in state.legal if a.op == op])))
-        assert core.count_params(garden.model) == garden.model.params <= 2.5 * garden.model.host_params
+        assert core.count_params(garden.host) == garden.model.params <= 2.5 * garden.model.host_params
     for name in ("block1", "block2"):
         stages = ["dormant"] + [e["event"] for e in garden.grower.events if e.get("slot") == name]
         assert all(after in NEXT_STAGES[before] for before, after in itertools.pairwise(stages))
@@ -115,14 +115,14 @@ def test_the_host_equals_its_twin_while_waiting_or_incubating(seed):
     for action in (Action(Op.GERMINATE) if seed else WAIT, WAIT, WAIT):
         state = garden.epoch(action)
     assert state.slots[0].stage == (Stage.TRAINING if seed else Stage.DORMANT)
-    assert same(twin.state_dict(), garden.host.state_dict())
+    assert same(twin.state_dict(), {name: garden.host.state_dict()[name] for name in twin.state_dict()})
 
 
 def test_incubating_in_the_environment_follows_the_twins_curve():
     grown, twin = environment(), environment()
     state, _ = grown.reset(10), twin.reset(10)
-    assert grown.step(planting(state, 1, "cnn.conv_heavy")).val_loss == twin.step(WAIT).val_loss
-    assert grown.step(WAIT).val_loss != twin.step(WAIT).val_loss
+    assert grown.play_epoch(planting(state, 1, "cnn.conv_heavy")).val_loss == twin.play_epoch(WAIT).val_loss
+    assert grown.play_epoch(WAIT).val_loss != twin.play_epoch(WAIT).val_loss
 
 
 @pytest.mark.parametrize("name", BLUEPRINTS)
@@ -184,6 +184,7 @@ def test_growth_and_culling_keep_the_hosts_momentum_and_free_the_seed():
         after = [state["momentum_buffer"] for state in garden.optimizer.state.values()]
         assert before and all(torch.equal(a, b) for a, b in zip(before, after, strict=True))
         garden.grower.step(garden.backward())
+        garden.optimizer.step()
         garden.grower.end_epoch()
 
     keys = set(garden.model.state_dict())
@@ -244,7 +245,7 @@ def test_measuring_leaves_modes_alpha_and_statistics_alone_even_after_an_excepti
     assert calls == [False] * (fail_at or 2)
     assert [m.training for m in garden.model.modules()] == modes
     assert same(buffers, dict(garden.model.named_buffers()))
-    assert garden.model.slots[0].state == output and garden.model.muted is None
+    assert garden.model.slots[0].state == output and not garden.model.slots[0].muted
 
 
 def test_a_model_saved_at_any_stage_loads_into_a_fresh_host():
@@ -255,6 +256,7 @@ def test_a_model_saved_at_any_stage_loads_into_a_fresh_host():
         for moment in range(2):
             if moment:
                 garden.grower.step(garden.backward())
+                garden.optimizer.step()
                 garden.grower.end_epoch()
             file, fresh = io.BytesIO(), core.GrownModel(core.cnn_host(1, 4, (8, 8), {}), ["block1", "block2"], garden.x)
             torch.save(garden.model.state_dict(), file)
@@ -271,7 +273,7 @@ def test_g0_masks_what_is_over_budget_or_of_the_other_family():
     state = garden.grower.state
     assert planting(state, 0, "cnn.norm") in state.legal
     assert planting(state, 0, "cnn.conv_heavy") not in state.legal
-    assert all(name.startswith("cnn.") for name, _ in garden.model.fitting(garden.model.slots[0]))
+    assert all(name.startswith("cnn.") for name, _ in garden.model.fitting(0))
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,9 @@ def test_a_module_has_no_mutable_state_no_private_torch_and_imports_one_way(name
     for node in ast.walk(ast.parse(inspect.getsource(module))):
         assert not isinstance(node, ast.Global)
         if isinstance(node, ast.Attribute):
-            assert not node.attr.startswith("_") or node.attr.endswith("__") or node.attr in ("_make", "_exit")
+            assert (
+                not node.attr.startswith("_") or node.attr.endswith("__") or node.attr in ("_make", "_replace", "_exit")
+            )
         if isinstance(node, ast.Import | ast.ImportFrom):
             for imported in (f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names):
                 assert "._" not in imported and imported.split(".")[0] not in SCRIPTS

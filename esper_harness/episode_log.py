@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from esper_core import is_hacking, is_ransomware
-from esper_harness.pool import Episode
+from esper_core import Episode, is_hacking, is_ransomware
 
 __all__: list[str] = []
 
@@ -41,6 +40,7 @@ def summarise(episode: Episode, env: int, labels: dict[str, Any]) -> Finished:
     metrics = {
         "charts/validation_score": episode.validation_score,
         "growth/rent": last.rent_points,
+        "growth/train_flops_over_twin": last.train_flops / last.twin_flops if last.twin_flops else 1.0,
         "growth/rolled_back": float(last.rollbacks > 0),
         "growth/ransomware": float(any(map(is_ransomware, last.slots))),
         "growth/hacking": float(any(map(is_hacking, last.slots))),

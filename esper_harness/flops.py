@@ -1,0 +1,160 @@
+"""Count the FLOPs of a training step: convolutions and matrix products, as far back as the gradient really goes."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+import esper_core as core
+
+__all__: list[str] = []
+
+SAMPLES = 2  # in a counted pass
+
+
+def convolution_backward(grad: Any, x: Any, weight: Any, *options: Any, out_shape: Any) -> int:
+    """Each gradient costs what the forward pass did. Torch's own formula ignores groups in the weight's gradient."""
+    transposed, wanted = options[4], options[7]
+    positions = math.prod((x if transposed else grad)[2:])
+    return 2 * x[0] * positions * math.prod(weight) * sum(wanted[:2])
+
+
+@contextmanager
+def flop_counter() -> Iterator[FlopCounterMode]:
+    """Torch's counter, corrected. It is blind to fused attention and RNN kernels, so those run as matrix products."""
+    aten = torch.ops.aten
+    formulas = {
+        aten.convolution_backward: convolution_backward,
+        aten.mv: lambda matrix, vector, out_shape: 2 * math.prod(matrix),
+    }
+    fused = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
+    torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = False  # type: ignore[assignment]
+    try:
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+            yield counter
+    finally:
+        torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled = fused
+
+
+class Cost(NamedTuple):
+    """For one sample."""
+
+    inference: float
+    training: float
+
+
+class Seed(NamedTuple):
+    blueprint: core.Blueprint | core.Branch
+    gated: bool = False
+    joined: bool = True  # False while it incubates, when no gradient flows back through it
+
+
+@functools.lru_cache(maxsize=4096)
+def seed_cost(blueprint: core.Blueprint | core.Branch, site: core.Site, input_gradient: bool) -> Cost:
+    with core.random_stream(0), core.sizing_device(site), torch.enable_grad():
+        seed = core.build_seed(blueprint, site).eval()
+        if isinstance(blueprint, core.Branch):
+            layout = site.source_layout if blueprint.bypass and site.source_layout else site.layout
+            x, more = layout.to_grid(layout.noise(SAMPLES)), [site.layout.positions]
+        else:
+            x, more = site.layout.to_seed(site.layout.noise(SAMPLES)), []
+        forward = 0
+        with flop_counter() as counter, suppress(Exception):  # a seed that cannot run here fails if it is planted
+            y = seed(x.contiguous().requires_grad_(input_gradient).clone(), *more)
+            forward = counter.get_total_flops()
+            if isinstance(y, Tensor) and y.requires_grad:
+                y.sum().backward()
+    return Cost(forward / SAMPLES, counter.get_total_flops() / SAMPLES)
+
+
+class HostPass(NamedTuple):
+    cost: Cost
+    output_has_gradient: tuple[bool, ...]  # for each slot, before its own seed
+    source_has_gradient: tuple[bool, ...]
+
+
+class Step(nn.Module):
+    """A forward and a backward pass as one call, so that both can run on stand-ins for the host's weights."""
+
+    def __init__(self, host: nn.Module) -> None:
+        super().__init__()
+        self.host = host
+
+    def forward(self, inputs: core.Inputs) -> Cost:
+        with flop_counter() as counter:
+            output = core.call_host(self.host, inputs)
+            forward, logits = counter.get_total_flops(), core.output_part(output, "logits")
+            outputs = core.all_tensors(output if logits is None else logits)
+            torch.autograd.backward([x.float().sum() for x in outputs if x.requires_grad])
+        return Cost(forward / SAMPLES, counter.get_total_flops() / SAMPLES)
+
+
+class FlopMeter:
+    """The cost of `model` with any seeds. Meters of equal hosts may share `passes`."""
+
+    def __init__(self, model: core.GrownModel, example: core.Inputs, passes: dict[Any, HostPass]) -> None:
+        self.model, self.example, self.passes = model, core.repeat_first(example, SAMPLES), passes
+        self.parameters = core.own_parameters(model.host)
+        self.update()
+
+    def update(self) -> None:
+        """Take note of which weights train, since a user may freeze or thaw some at any time."""
+        self.trainable = bytes(p.requires_grad for p in self.parameters)
+
+    def host_pass(self, seeded: tuple[int, ...]) -> HostPass:
+        if (self.trainable, seeded) not in self.passes:
+            self.passes[self.trainable, seeded] = self.count_host(seeded)
+        return self.passes[self.trainable, seeded]
+
+    def count_host(self, seeded: tuple[int, ...]) -> HostPass:
+        """The host's own cost when the gradient must reach these slots. No weight's gradient is touched."""
+        host, slots = self.model.host, self.model.slots
+        outputs, sources = [False] * len(slots), [False] * len(slots)
+
+        def at_source(i: int, module: nn.Module, args: Any, kwargs: Any) -> None:
+            sources[i] = getattr(core.first_tensor(args, kwargs), "requires_grad", False)
+
+        def at_slot(i: int, module: nn.Module, args: Any, output: Any) -> Any:
+            x = core.main_output(output)
+            outputs[i] = x.requires_grad
+            return core.with_main_output(output, x + x.new_zeros((), requires_grad=True)) if i in seeded else output
+
+        step, device = Step(host), next(host.parameters()).device
+        stand_ins = {name: p.detach().requires_grad_(p.requires_grad) for name, p in step.named_parameters()}
+        with ExitStack() as hooks, core.inspecting(host), torch.enable_grad():
+            for i, site in enumerate(slot.site for slot in slots):
+                hooks.enter_context(
+                    host.get_submodule(site.place.name).register_forward_hook(functools.partial(at_slot, i))
+                )
+                if site.source is not None:
+                    source, hook = host.get_submodule(site.source), functools.partial(at_source, i)
+                    hooks.enter_context(source.register_forward_pre_hook(hook, with_kwargs=True))
+            cost = torch.func.functional_call(
+                step, stand_ins, (core.map_tensors(lambda x: x.to(device), self.example),)
+            )
+        return HostPass(cost, tuple(outputs), tuple(sources))
+
+    def cost(self, seeds: Mapping[int, Seed]) -> Cost:
+        """With these seeds, by slot. With none, the twin's."""
+        seeded: tuple[int, ...] = ()
+        for i in sorted(seeds):  # a slot that the gradient passes anyway needs no count of its own
+            if not self.host_pass(seeded).output_has_gradient[i]:
+                seeded += (i,)
+        host = self.host_pass(seeded)
+        costs = [host.cost, *(self.added(i, seed, host) for i, seed in seeds.items())]
+        return Cost(*map(sum, zip(*costs, strict=True)))
+
+    def added(self, i: int, seed: Seed, host: HostPass) -> Cost:
+        site, bypass = self.model.slots[i].site, isinstance(seed.blueprint, core.Branch) and seed.blueprint.bypass
+        has_gradient: Sequence[bool] = host.source_has_gradient if bypass else host.output_has_gradient
+        cost = seed_cost(seed.blueprint, site, seed.joined and has_gradient[i])
+        if not seed.joined:
+            return Cost(0.0, cost.training)
+        gate = seed.gated * 2 * site.place.width * (site.place.spatial_size if site.place.family != "cnn" else 1)
+        return Cost(cost.inference + gate, cost.training + gate * (2 + has_gradient[i]))

@@ -1,0 +1,70 @@
+"""From flags, and a script's own task or prices, to the checked `Setup` that environments are made from."""
+
+import ast
+import inspect
+import pickle
+import textwrap
+from dataclasses import asdict, replace
+from typing import Any
+
+import esper_core as core
+from esper_core import UserError
+from esper_harness.builtin_tasks import task_from_flags
+from esper_harness.env import Setup, Task, plain_attributes
+from esper_harness.files import digest
+from esper_harness.folder import read_record, resumed_folder
+from esper_harness.identity import rules_for
+from esper_harness.settings import Experiment
+from esper_harness.slot_picking import pick_slots
+
+__all__: list[str] = []
+
+
+def prepare(args: Experiment, blueprints: core.Blueprints = core.BLUEPRINTS) -> Setup:
+    """Decode the data and find the slots, so that a mistake shows before any long work."""
+    task = args.make_task() or task_from_flags(args)
+    blueprints = task.blueprints if blueprints is core.BLUEPRINTS else blueprints
+    for name, blueprint in blueprints.items():
+        named = isinstance(blueprint, core.Branch) or name.startswith(("cnn.", "transformer."))
+        if not named or blueprint.kind not in core.KINDS:
+            raise UserError(f"blueprint {name!r} must be named cnn.* or transformer.*, with a kind from {core.KINDS}")
+    given = {name: value for name, value in asdict(args.lifecycle).items() if value is not None}
+    rules = replace(task.rules or rules_for(blueprints), **given)
+    setup = Setup(task, args.epochs, (), dict(blueprints), rules, args.make_prices(), args.machine)
+    host, example, slots = setup.build_host(0), setup.example(), args.slots or task.slots
+    if not slots and (folder := resumed_folder(args)):  # another release may have picked others
+        slots = read_record(folder)["environment"]["slots"]
+    sites = core.probe(host, slots or pick_slots(host, example, blueprints), example)
+    return replace(setup, slots=tuple(site.place.name for site in sites))
+
+
+def check_picklable(setup: Setup) -> None:
+    for what, part in (("a blueprint", setup.blueprints), ("the task", setup.task), ("the prices", setup.prices)):
+        try:
+            pickle.dumps(part)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise UserError(
+                f"{what} cannot be sent to the workers ({error}). Build it with a top-level function or class"
+            ) from error
+
+
+def own_code(thing: Any) -> str | None:
+    """The name of a script's own class, and a digest of its code that comments and layout do not change."""
+    classes = [
+        c for c in type(thing).__mro__ if not c.__module__.startswith(("esper_core", "esper_harness", "builtins"))
+    ]
+    if not classes:
+        return None
+    try:
+        code = [ast.dump(ast.parse(textwrap.dedent(inspect.getsource(kind)))) for kind in classes]
+    except (OSError, TypeError) as error:
+        raise UserError(f"define {classes[0].__name__} in a file, so that the run can record its code") from error
+    return f"{classes[0].__name__} {digest(*code)[:8]}"
+
+
+def describe_environment(setup: Setup) -> dict[str, Any]:
+    """What makes two runs' scores the same thing; and the rules, which a comparison may vary."""
+    task: Task = setup.task
+    own = {"task_code": own_code(task), "price_code": own_code(setup.prices)}
+    shared = {"epochs": setup.epochs, "slots": list(setup.slots), "rules": asdict(setup.rules)}
+    return task.describe() | plain_attributes(setup.prices) | own | shared

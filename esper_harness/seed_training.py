@@ -1,0 +1,136 @@
+"""The seeds' optimisers. They take the seeds' gradients after each backward pass, and apply them in one step."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from esper_core import SeedSlot
+
+__all__: list[str] = []
+
+SeedRate = float | Literal["host"] | None
+SEED_LR = 3e-3
+SEED_MAX_GRAD_NORM = 1.0
+# The peak rates at which the host's own kind of optimiser also suits a seed from `BLUEPRINTS`.
+SOUND_RATES = ((SGD, 0.01, 1.0), (Adam, SEED_LR, 0.1))
+
+
+def highest_rate(optimizer: Optimizer | None, key: str = "lr") -> float:
+    groups = optimizer.param_groups if optimizer else []
+    return max((float(group.get(key) or 0) for group in groups), default=0.0)
+
+
+class SeedTrainer:
+    """`seed_lr` is a peak rate for AdamW; "host" for the host's rate and kind of optimiser; or None to choose."""
+
+    def __init__(
+        self, slots: Sequence[SeedSlot], host_optimizer: Optimizer | None, seed_lr: SeedRate, group: Any = None
+    ) -> None:
+        self.slots, self.host_optimizer, self.group = slots, host_optimizer, group
+        self.optimizers: dict[SeedSlot, Optimizer] = {}
+        self.seeds: dict[SeedSlot, nn.Module] = {}  # the ones that the optimisers were made for
+        self.gradients: dict[nn.Parameter, Tensor] = {}  # summed since the last step
+        self.host_peak = 0.0
+        self.schedule()
+        sound = any(
+            isinstance(host_optimizer, kind) and low <= self.host_peak <= high for kind, low, high in SOUND_RATES
+        )
+        self.seed_lr = seed_lr or ("host" if sound else SEED_LR)
+
+    def schedule(self) -> float:
+        """The host's rate as a share of its peak: the highest that it has had, or that its scheduler announces."""
+        rate, base = highest_rate(self.host_optimizer), highest_rate(self.host_optimizer, "initial_lr")
+        base = base if base < 1 else 0.0  # a base of 1 or more is only a factor, as in the Noam schedule
+        self.host_peak = max(self.host_peak, rate, base, highest_rate(self.host_optimizer, "max_lr"))
+        return rate / self.host_peak if self.host_peak else 1.0
+
+    def follow_slots(self) -> None:
+        """Give each new seed an optimiser, and forget the seeds that are gone."""
+        for slot in self.slots:
+            if slot.seed is self.seeds.get(slot):
+                continue
+            if slot in self.seeds:
+                for parameter in self.parameters(slot):
+                    self.gradients.pop(parameter, None)
+                del self.seeds[slot], self.optimizers[slot]
+            if slot.seed is not None:
+                self.seeds[slot], self.optimizers[slot] = slot.seed, self.make_optimizer(slot)
+
+    def make_optimizer(self, slot: SeedSlot) -> Optimizer:
+        # The gate's gradients start later than the seed's, and fused SGD needs a group's to start together.
+        groups = [{"params": list(module.parameters())} for module in (slot.seed, slot.gate) if module is not None]
+        if self.seed_lr == "host" and isinstance(self.host_optimizer, SGD):
+            return SGD(groups, momentum=0.9, nesterov=True, fused=True)
+        return AdamW(groups, weight_decay=0.0, fused=True)
+
+    def parameters(self, slot: SeedSlot) -> list[nn.Parameter]:
+        return [p for group in self.optimizers[slot].param_groups for p in group["params"]]
+
+    def take_gradients(self, slot: SeedSlot, loss_scale: Tensor | None) -> list[Tensor]:
+        """Move this pass's gradients out of the user's sight, so that their clipping and optimiser never meet them."""
+        parameters = [p for p in self.parameters(slot) if p.grad is not None]
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        if gradients and loss_scale is not None:  # an overflow zeroes the whole gradient, with no device sync
+            finite = nn.utils.get_total_norm(gradients).isfinite()
+            gradients = [torch.where(finite, gradient / loss_scale, 0.0) for gradient in gradients]
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            earlier = self.gradients.get(parameter)
+            self.gradients[parameter] = gradient if earlier is None else earlier + gradient
+            parameter.grad = None
+        return gradients
+
+    def average_over_ranks(self) -> None:
+        """A seed that this rank's batch never reached counts as a gradient of zero."""
+        for slot in self.optimizers:
+            parameters = self.parameters(slot)
+            local = [self.gradients.get(p, torch.zeros_like(p)) for p in parameters]
+            flat = torch.cat([gradient.reshape(-1) for gradient in local]) / dist.get_world_size(self.group)
+            dist.all_reduce(flat, group=self.group)
+            for parameter, part in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
+                self.gradients[parameter] = torch.empty_like(parameter).copy_(part.view(parameter.shape))
+
+    def apply(self) -> None:
+        share = self.schedule()
+        rate = highest_rate(self.host_optimizer) if self.seed_lr == "host" else self.seed_lr * share
+        if self.group is not None:
+            self.average_over_ranks()
+        for slot, optimizer in self.optimizers.items():
+            parameters = [p for p in self.parameters(slot) if p in self.gradients]
+            if not parameters:
+                continue
+            self.follow_cast(slot, parameters[0])
+            for parameter in parameters:
+                parameter.grad = self.gradients[parameter].to(parameter)
+            nn.utils.clip_grad_norm_(parameters, SEED_MAX_GRAD_NORM, foreach=True)
+            for parameter in parameters:
+                parameter.grad.nan_to_num_(0.0, 0.0, 0.0)  # type: ignore[union-attr]
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+            optimizer.step()
+            for parameter in parameters:
+                parameter.grad = None
+        self.gradients = {}
+
+    def follow_cast(self, slot: SeedSlot, weight: Tensor) -> None:
+        """The user may have moved or cast the host, and its seeds with it."""
+        if weight.element_size() < 4:
+            slot.float()
+        optimizer = self.optimizers[slot]
+        moment = next(reversed(optimizer.state.get(weight, {}).values()), weight)
+        if (moment.device, moment.dtype) != (weight.device, weight.dtype):
+            optimizer.load_state_dict(optimizer.state_dict())  # which casts the state to its weights
+
+    def state_dict(self) -> dict[str, Any]:
+        seeds = {self.slots.index(slot): optimizer.state_dict() for slot, optimizer in self.optimizers.items()}
+        return {"seed_lr": self.seed_lr, "host_peak": self.host_peak, "seeds": seeds}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.seed_lr, self.host_peak = saved["seed_lr"], saved["host_peak"]
+        self.optimizers, self.seeds, self.gradients = {}, {}, {}
+        self.follow_slots()
+        for index, optimizer in saved["seeds"].items():
+            self.optimizers[self.slots[index]].load_state_dict(optimizer)

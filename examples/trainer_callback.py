@@ -1,0 +1,70 @@
+"""Grow a model under Hugging Face's Trainer. It needs: pip install transformers accelerate
+
+python examples/trainer_callback.py
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+from esper_harness.export import load_grown
+from esper_harness.grower import Grower
+from heuristic_baseline import Everywhere
+
+
+class GrowthCallback(TrainerCallback):
+    """`options` go to `Grower`. It validates on the trainer's evaluation data."""
+
+    def __init__(self, trainer: Any, **options: Any) -> None:
+        self.trainer, self.options = trainer, options
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:
+        trainer, accelerator = self.trainer, self.trainer.accelerator
+        if state.global_step:
+            raise RuntimeError("this example does not resume; save and load grower.state_dict() with the checkpoint")
+        validation = trainer.get_eval_dataloader()
+        self.grower = Grower(
+            trainer.model_wrapped, trainer.optimizer, validation, steps=state.max_steps, **self.options
+        )
+        self.backward = accelerator.backward
+
+        # No callback runs between the backward pass and the clipping, which must not see the seeds' gradients.
+        def backward(loss: Tensor, **options: Any) -> None:
+            self.backward(loss, **options)
+            self.grower.step(loss, accelerator.scaler)
+
+        accelerator.backward = backward
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
+        self.trainer.accelerator.backward = self.backward
+        self.grower.detach()
+
+
+def counting(samples: int) -> list[dict[str, Tensor]]:
+    """Sequences that count upwards from anywhere."""
+    rows = (torch.randint(32, (samples, 1)) + torch.arange(12)) % 32
+    return [{"input_ids": row, "labels": row} for row in rows]
+
+
+def main(folder: Path = Path("runs/trainer_example")) -> None:
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=32, n_positions=12, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    model = GPT2LMHeadModel(config)
+    settings = TrainingArguments(
+        str(folder), max_steps=64, learning_rate=1e-4, gradient_accumulation_steps=2, save_strategy="no", report_to=[]
+    )
+    trainer = Trainer(model, settings, train_dataset=counting(256), eval_dataset=counting(32))
+    growth = GrowthCallback(trainer, controller=Everywhere("identity.adapter"))
+    trainer.add_callback(growth)
+    trainer.train()
+    print(growth.grower.report())
+    trainer.save_model()
+    reloaded = load_grown(folder, GPT2LMHeadModel(config)).eval()
+    print("After 3 4 5 comes", int(reloaded(torch.tensor([[3, 4, 5]])).logits[0, -1].argmax()))
+
+
+if __name__ == "__main__":
+    main()
