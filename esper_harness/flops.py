@@ -101,11 +101,13 @@ class FlopMeter:
     def __init__(self, model: core.GrownModel, example: core.Inputs, passes: dict[Any, HostPass]) -> None:
         self.model, self.example, self.passes = model, core.repeat_first(example, SAMPLES), passes
         self.parameters = core.own_parameters(model.host)
-        self.update()
+        self.trainable = b""
+        self.note_trainable()
 
-    def update(self) -> None:
-        """Take note of which weights train, since a user may freeze or thaw some at any time."""
-        self.trainable = bytes(p.requires_grad for p in self.parameters)
+    def note_trainable(self) -> bool:
+        """A user may freeze or thaw weights at any time. It returns whether they have."""
+        earlier, self.trainable = self.trainable, bytes(p.requires_grad for p in self.parameters)
+        return earlier != self.trainable
 
     def host_pass(self, seeded: tuple[int, ...]) -> HostPass:
         if (self.trainable, seeded) not in self.passes:

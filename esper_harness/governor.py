@@ -25,17 +25,17 @@ class Governor:
         self.snapshot: dict[str, Tensor] = {}
 
     def guarded(self) -> dict[str, Tensor]:
-        """What can outlive a rollback: the host, the fossils, and seeds that the next action may fossilize."""
+        """What can change, and outlive a rollback: in the host, the fossils, and seeds that may be fossilized next."""
         kept, host = (Stage.PROBATIONARY, Stage.FOSSILIZED), self.model.host
         others = tuple(f"{slot.site.path}." for slot in self.model.slots if slot.state.stage not in kept)
-        tensors = (*host.named_parameters(), *host.named_buffers())
+        tensors = (*((name, p) for name, p in host.named_parameters() if p.requires_grad), *host.named_buffers())
         return {name: tensor for name, tensor in tensors if not name.startswith(others)}
 
     def weights_sum(self) -> Tensor:
         """Not finite if any weight is not. Buffers may hold infinite masks, so only NaN counts there."""
         tensors = [t for t in self.guarded().values() if t.is_floating_point()]
         bounded = [t.detach() if isinstance(t, nn.Parameter) else t.clamp(-1, 1) for t in tensors]
-        return torch.stack([t.sum(dtype=torch.float32) for t in bounded]).sum()
+        return torch.stack([t.sum(dtype=torch.float32) for t in bounded]).sum() if bounded else torch.zeros(())
 
     def verdict(self, loss: float, metric: float, chance: float | None) -> str | None:
         """Why this epoch must be undone, if it must."""
@@ -60,8 +60,14 @@ class Governor:
         self.take_snapshot()
 
     def take_snapshot(self) -> None:
-        guarded = self.guarded().items()
-        self.snapshot = {name: t.detach().to("cpu", copy=True, non_blocking=t.is_cuda) for name, t in guarded}
+        self.snapshot = {}
+        self.complete_snapshot()
+
+    def complete_snapshot(self) -> None:
+        """Add the weights that have been thawed since it was taken."""
+        for name, tensor in self.guarded().items():
+            if name not in self.snapshot:
+                self.snapshot[name] = tensor.detach().to("cpu", copy=True, non_blocking=tensor.is_cuda)
 
     @torch.no_grad()
     def roll_back(self, cause: str, optimizers: list[torch.optim.Optimizer]) -> None:

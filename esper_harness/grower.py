@@ -138,7 +138,7 @@ class Grower(Growth):
         self.controller, self.memory, self.steps, self.group = controller, None, steps, group
         self.asked: list[State] = []  # the states that the controller has seen
         self.mirrors: list[core.GrownModel] = []
-        self.steps_itself, self.scaled = optimizer is None, False
+        self.steps_itself, self.scaled, self.resuming = optimizer is None, False, False
         self.autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         self.seconds = self.own_seconds = 0.0
         super().__init__(
@@ -174,9 +174,10 @@ class Grower(Growth):
             self.follow_slots()
             for slot in self.model.slots:
                 slot.loaded = False
-            if not self.progress.acted:
+            if not self.progress.acted and not self.resuming:
                 self.governor.take_snapshot()
                 self.state = self.describe()
+        self.resuming = False
 
     def decide(self) -> Action:
         if self.controller is None or self.state.done or (self.group is not None and dist.get_rank(self.group) > 0):
@@ -308,7 +309,7 @@ class Grower(Growth):
         return self.model.host
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the host's own weights, as tensors and plain types. Save it with the model's and optimiser's."""
+        """Tensors and plain types. Save it with the model's and the optimiser's, after an optimiser step."""
         self.catch_up()
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # the snapshot is copied without blocking
@@ -321,7 +322,7 @@ class Grower(Growth):
             "slots": [slot.state_dict() | {core.RECORD: core.to_record(slot.describe())} for slot in self.model.slots],
             "trainer": self.trainer.state_dict(),
             "history": list(self.governor.history),
-            "snapshot": self.governor.snapshot if self.progress.acted else {},  # between epochs it equals the host
+            "snapshot": self.governor.snapshot,
             "seconds": [self.seconds, self.own_seconds],
             "seed": self.seed,
         }
@@ -345,7 +346,6 @@ class Grower(Growth):
         for slot, weights in zip(self.model.slots, saved["slots"], strict=True):
             slot.become(core.from_record(weights.pop(core.RECORD)), self.model.neighbour(slot))
             slot.load_state_dict(weights)
-            slot.loaded = True  # so that the next call takes a snapshot, by when the host's weights are loaded
         self.progress, self.seed = Progress(**saved["progress"]), saved["seed"]
         self.measured = Measurement._make(
             [*saved["measured"][:-1], tuple(map(SlotMeasurement._make, saved["measured"][-1]))]
@@ -359,7 +359,7 @@ class Grower(Growth):
         self.asked, self.memory = [], None
         for self.state in asked:  # a controller's memory can be anything, so it is rebuilt by asking again
             self.decide()
-        self.state = state
+        self.state, self.resuming = state, True  # the host's weights may still be to come
 
     def report(self) -> str:
         """What was planted where and why, and what it cost."""

@@ -203,6 +203,8 @@ class Growth:
     def after_backward(self, loss: Tensor, scaler: torch.amp.GradScaler | None, samples: int) -> None:
         """Take the seeds' gradients, and count the pass."""
         progress = self.progress
+        if self.flops.note_trainable():
+            self.governor.complete_snapshot()
         progress.passes += 1
         progress.train_losses.append(loss.detach().float().mean())
         progress.samples += samples
@@ -380,7 +382,6 @@ class Growth:
         return per_epoch * (self.epochs - self.epoch)
 
     def describe(self) -> State:
-        self.flops.update()
         progress, seen, usage = self.progress, self.measured, self.usage()
         return State(
             epoch=self.epoch,

@@ -52,5 +52,5 @@ def grouped_flags(kind: type[Experiment]) -> type:
     for name, (about, flags) in groups.items():
         group = make_dataclass(name, flags.values(), namespace={"__doc__": about})
         first.append((name, group, field(default_factory=group)))
-    about = re.sub(r"(?m)^(?=python |torchrun )", "  ", kind.__doc__ or "")  # or tyro joins the commands into one line
+    about = re.sub(r"(?m)^(?=python |torchrun )", "\n", kind.__doc__ or "")  # or tyro joins the commands into one line
     return make_dataclass("Args", first, namespace={"__doc__": about})

@@ -54,7 +54,7 @@ def main(folder: Path = Path("runs/trainer_example")) -> None:
     config = GPT2Config(vocab_size=32, n_positions=12, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
     model = GPT2LMHeadModel(config)
     settings = TrainingArguments(
-        str(folder), max_steps=64, learning_rate=1e-4, gradient_accumulation_steps=2, save_strategy="no", report_to=[]
+        str(folder), max_steps=64, learning_rate=2e-3, gradient_accumulation_steps=2, save_strategy="no", report_to=[]
     )
     trainer = Trainer(model, settings, train_dataset=counting(256), eval_dataset=counting(32))
     growth = GrowthCallback(trainer, controller=Everywhere("identity.adapter"))

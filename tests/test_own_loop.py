@@ -312,6 +312,18 @@ def test_a_seed_with_no_gradient_is_reported_at_once_with_the_likely_cause():
         loop.steps(2, compiled)
 
 
+def test_weights_that_are_thawed_later_are_counted_and_guarded():
+    host = linear()
+    host[0].requires_grad_(False)
+    loop = Loop(None, host)
+    loop.epochs(1)
+    frozen, good = loop.grower.state.twin_flops, copy.deepcopy(host.state_dict())
+    host[0].requires_grad_(True)
+    loop.steps(20)
+    host[0].weight.data.fill_(math.nan)
+    assert loop.grower.end_epoch().twin_flops == frozen + 20 * 2 * (2 * 64 + 3 * 32) and same(good, host.state_dict())
+
+
 def test_freezing_the_host_after_a_planting_leaves_its_seed_learning():
     loop = Loop()
     loop.host[0].requires_grad_(False)
