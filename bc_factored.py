@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,7 @@ from esper_harness.machine import fetch
 from esper_harness.policy import AgentController, Normalizer, load_agent, saved_agent
 from esper_harness.recording import Transitions, load_transitions
 from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, Fraction, Positive
+from esper_harness.settings import Count, Experiment, Fraction, Positive, between
 from esper_harness.vector import HEADS, Obs, Spec
 
 __all__ = ["Agent", "Args", "main", "train"]
@@ -42,7 +42,7 @@ class Args(Experiment):
     """files made with --record"""
     total_timesteps: Count = 768_000
     """recorded steps to train on, repeats included"""
-    batch_episodes: Count = 32
+    batch_episodes: Annotated[int, between(1, 10_000)] = 32
     """whole episodes in a gradient step"""
     held_out: Fraction = 0.1
     """the share of recorded tasks that is kept back to measure agreement"""
@@ -50,9 +50,9 @@ class Args(Experiment):
     """Adam's learning rate; it falls linearly to 0"""
     max_grad_norm: Positive = 1.0
     """the gradient clip"""
-    hidden_size: Count = 64
+    hidden_size: Annotated[int, between(1, 2048)] = 64
     """the width of the agent's layers and memory"""
-    lstm_layers: Count = 1
+    lstm_layers: Annotated[int, between(1, 16)] = 1
     """stacked LSTM cells"""
 
     first_flags = ("recording", "total_timesteps")  # --help lists them first

@@ -4,8 +4,6 @@ python compare_runs.py runs/*
 python compare_runs.py runs/* --reference policy=lookup --csv table.csv --figure figure.png
 """
 
-import csv
-import io
 import json
 import logging
 import math
@@ -22,8 +20,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from esper_core import UserError
 from esper_harness import plots
 from esper_harness.cli import cli
+from esper_harness.errors import RunFailure, describe
 from esper_harness.evaluation import CONTROLS, read_rows
-from esper_harness.files import write_atomic
+from esper_harness.files import write_atomic, write_csv
 from esper_harness.folder import read_record
 from esper_harness.settings import check_writable
 from esper_harness.stats import estimate
@@ -177,7 +176,7 @@ def rule_differences(groups: Groups) -> str:
     return "\n".join(["\n\nThe groups played by different rules", *lines]) if lines else ""
 
 
-def to_csv(table: Sequence[dict[str, Any]]) -> str:
+def csv_rows(table: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     rows = []
     for row in table:
         flat = {}
@@ -188,11 +187,7 @@ def to_csv(table: Sequence[dict[str, Any]]) -> str:
                     part if not isinstance(part, float) else "" if math.isnan(part) else round(part, 4)
                 )
         rows.append(flat)
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
+    return rows
 
 
 def read_curve(folder: Path) -> tuple[list[int], list[float]]:
@@ -210,6 +205,12 @@ def read_timelines(groups: Groups) -> dict[str, Any]:
     return {label: json.loads(file.read_bytes())[task] for label, file in files.items() if file.exists()}
 
 
+def draw(groups: Groups, file: Path) -> None:
+    curves = {label: [read_curve(result.folder) for result in members] for label, members in groups.items()}
+    sizes = {label: (column(members, "final_params"), column(members, "accuracy")) for label, members in groups.items()}
+    write_atomic(file, plots.png(plots.comparison_figure(curves, sizes, read_timelines(groups))))
+
+
 def main(args: Args) -> None:
     check_writable("--csv", args.csv)
     check_writable("--figure", args.figure)
@@ -217,10 +218,11 @@ def main(args: Args) -> None:
     reference = choose_reference(groups, args.reference)
     table = summarise(groups, reference)
     print(to_text(table, reference) + rule_differences(groups))
-    write_atomic(args.csv, to_csv(table))
-    curves = {label: [read_curve(result.folder) for result in members] for label, members in groups.items()}
-    sizes = {label: (column(members, "final_params"), column(members, "accuracy")) for label, members in groups.items()}
-    write_atomic(args.figure, plots.png(plots.comparison_figure(curves, sizes, read_timelines(groups))))
+    write_csv(args.csv, csv_rows(table))
+    try:
+        draw(groups, args.figure)
+    except Exception as error:
+        raise RunFailure(f"{args.csv} is written, but {args.figure} could not be drawn: {describe(error)}") from error
     print(f"\nWrote {args.csv} and {args.figure}")
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_type_hints
 
 from esper_core import (
     BLENDS,
@@ -38,7 +38,7 @@ from esper_harness.identity import IDENTITY_BLUEPRINTS
 from esper_harness.pool import Pool
 from esper_harness.recording import Recording, record
 from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, Natural, NotNegative, Share, flag_names
+from esper_harness.settings import Count, Experiment, Natural, NotNegative, Share, between, flag_names
 
 __all__ = ["Args", "Everywhere", "Heuristic", "Thresholds", "main"]
 
@@ -93,7 +93,7 @@ class Args(Experiment):
 
     policy: Literal["heuristic", "lookup", "schedule", "random", "none"] = "heuristic"
     """heuristic: rules. lookup: a table of places. schedule: a fixed plan. random: any legal action. none: the twin"""
-    tune_episodes: Natural = 0
+    tune_episodes: Annotated[int, between(0, 10**6)] = 0
     """tune the heuristic, lookup or schedule on this many training episodes first"""
     params_from: Path | None = None
     """take the policy's parameters from this tuned run's folder"""
@@ -341,8 +341,37 @@ class Space:
     vary: Callable[[random.Random, str, Any], Any]  # another value for one parameter
 
 
+def remedies(state: State) -> list[str]:
+    return ["none", *sorted({blueprint.name.partition(".")[2] for blueprint in state.blueprints})]
+
+
+def threshold_problem(key: str, value: Any, state: State) -> str | None:
+    """What this threshold must be, if it is not that."""
+    kind = get_type_hints(Thresholds)[key]
+    if kind is bool:
+        return None if isinstance(value, bool) else "true or false, without quotes"
+    if kind in (int, float):
+        fits = type(value) in (int, kind) and 0 <= value < math.inf
+        return None if fits else f"a {'whole ' * (kind is int)}number of 0 or more, without quotes"
+    choices = get_args(kind) or ["auto", *remedies(state)]
+    return None if value in choices else f"one of {', '.join(choices)}"
+
+
+def entry_problem(entry: Any, slot: str, state: State) -> str | None:
+    """The same for an entry of a schedule or a table. An epoch beyond the last is a plan for longer episodes."""
+    index = [place.name for place in state.places].index(slot)
+    names = list(dict.fromkeys(state.blueprints[a.blueprint].name for a in state.legal[1:] if a.slot == index))
+    names += [b.name for b in state.blueprints if b.name.startswith(state.places[index].family) and b.name not in names]
+    match entry:
+        case None:
+            return None
+        case [int(epoch), name, blend] if type(epoch) is int and epoch >= 0 and name in names and blend in BLENDS:
+            return None
+    return f"null, or [epoch, blueprint, blend] with a whole epoch, one of {names} and one of {list(BLENDS)}"
+
+
 def heuristic_space(state: State, thresholds: Thresholds) -> Space:
-    names = ["none", *sorted({b.name.partition(".")[2] for b in state.blueprints})]
+    names = remedies(state)
     choices: dict[str, Sequence[Any]] = {
         "first_epoch": (0, 1, 2, 4),
         "plateau_epochs": (0, 1, 2, 3),
@@ -357,8 +386,8 @@ def heuristic_space(state: State, thresholds: Thresholds) -> Space:
     }
     given = asdict(thresholds)
     for key, value in given.items():
-        if key.startswith("for_") and value not in ("auto", *names):
-            raise UserError(f"--{key.replace('_', '-')}: there is no blueprint {value!r}. Choose from: {names}")
+        if allowed := threshold_problem(key, value, state):
+            raise UserError(f"--{key.replace('_', '-')} must be {allowed}, not {value!r}")
         choices.setdefault(key, (True, False) if isinstance(value, bool) else names)
     at_once = given | {"wait_for_stabilisation": False, "plateau_epochs": 0, "min_epochs_left": state.epochs // 2}
     variants = itertools.product((2, 3), ("auto", "none"), (1.0, 100.0))
@@ -532,14 +561,28 @@ class Tuner:
         return best
 
 
-def read_params(folder: Path, policy: str, known: Params) -> Params:
-    if not (folder / "params.json").is_file():
-        raise UserError(f"--params-from: there is no {folder / 'params.json'}")
-    saved = read_json(folder / "params.json", PARAMS_VERSION)
+def read_params(folder: Path, policy: str, known: Params, state: State) -> Params:
+    file = folder / "params.json"
+    if not file.is_file():
+        raise UserError(f"--params-from: there is no {file}")
+    saved = read_json(file, PARAMS_VERSION)
     if not ("policy" in saved and isinstance(saved.get("params"), dict)):
-        raise UserError(f"--params-from: {folder / 'params.json'} is damaged: it needs a policy and its params")
-    if saved["policy"] != policy or not {key.partition("#")[0] for key in saved["params"]} <= known.keys():
-        raise UserError(f"--params-from: {folder} holds a {saved['policy']} policy for other slots, or is no {policy}")
+        raise UserError(f"--params-from: {file} is damaged: it needs a policy and its params")
+    if saved["policy"] != policy:
+        raise UserError(f"--params-from: {file} is for --policy {saved['policy']}, not {policy}")
+    if stray := saved.keys() - {"format_version", "policy", "params"}:
+        raise UserError(f"--params-from: {file} has {min(stray)!r} outside its params, where it would be ignored")
+    for key, value in saved["params"].items():
+        name = key.partition("#")[0] if policy == "schedule" else key
+        if name not in known:
+            raise UserError(f"--params-from: {file} has the unknown key {key!r}. The keys here are: {', '.join(known)}")
+        slot = name.rpartition("/")[0] or name
+        if (
+            allowed := threshold_problem(key, value, state)
+            if policy == "heuristic"
+            else entry_problem(value, slot, state)
+        ):
+            raise UserError(f"--params-from: in {file}, {key} must be {allowed}, not {json.dumps(value)}")
     return known | {key: tuple(value) if isinstance(value, list) else value for key, value in saved["params"].items()}
 
 
@@ -554,7 +597,7 @@ def search_space(args: Args, state: State) -> Space:
     else:
         space = lookup_space(state) if args.policy == "lookup" else heuristic_space(state, args.thresholds)
     if args.params_from:
-        space.starts[0] = read_params(args.params_from, args.policy, space.starts[0])
+        space.starts[0] = read_params(args.params_from, args.policy, space.starts[0], state)
     return space
 
 

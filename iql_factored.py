@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +27,7 @@ from esper_harness.machine import fetch
 from esper_harness.policy import AgentController, Normalizer, load_agent, saved_agent
 from esper_harness.recording import Transitions, load_transitions
 from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, Fraction, NotNegative, Positive, Share, flag_names
+from esper_harness.settings import Count, Experiment, Fraction, NotNegative, Positive, Share, between, flag_names
 from esper_harness.vector import Obs, Spec
 
 __all__ = ["Agent", "Args", "main", "train"]
@@ -44,7 +44,7 @@ class Args(Experiment):
     """files made with --record"""
     total_timesteps: Count = 768_000
     """recorded steps to train on, repeats included"""
-    batch_episodes: Count = 32
+    batch_episodes: Annotated[int, between(1, 10_000)] = 32
     """whole episodes in a gradient step"""
     learning_rate: Positive = 2e-3
     """Adam's learning rate; it falls linearly to 0"""
@@ -60,9 +60,9 @@ class Args(Experiment):
     """how fast the target Q networks follow"""
     max_grad_norm: Positive = 1.0
     """the gradient clip, applied to the policy and to the critics apart"""
-    hidden_size: Count = 64
+    hidden_size: Annotated[int, between(1, 2048)] = 64
     """the width of the networks' layers and of the agent's memory"""
-    lstm_layers: Count = 1
+    lstm_layers: Annotated[int, between(1, 16)] = 1
     """stacked LSTM cells"""
     rewards: RewardConfig = field(default_factory=RewardConfig)
 

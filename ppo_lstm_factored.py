@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,18 @@ from esper_harness.machine import fetch
 from esper_harness.policy import AgentController, Normalizer, action_odds, gumbel_noise, load_agent, saved_agent
 from esper_harness.recording import Recording, record
 from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, Fraction, Natural, NotNegative, Positive, Share, flag_names
+from esper_harness.settings import (
+    MAX_STEPS_AT_ONCE,
+    Count,
+    Experiment,
+    Fraction,
+    Natural,
+    NotNegative,
+    Positive,
+    Share,
+    between,
+    flag_names,
+)
 from esper_harness.vector import HEADS, GrowthEnvs, Obs, Spec, VectorEnv, growth_spec
 
 __all__ = ["Agent", "Args", "load_controller", "main", "train"]
@@ -63,7 +74,7 @@ class Args(Experiment):
     """the lambda of generalised advantage estimation"""
     num_minibatches: Count = 2
     """minibatches of whole sequences in each pass over a rollout"""
-    update_epochs: Count = 6
+    update_epochs: Annotated[int, between(1, 1000)] = 6
     """passes over each rollout"""
     norm_adv: bool = True
     """scale advantages to a spread near 1"""
@@ -87,9 +98,9 @@ class Args(Experiment):
     """end an update early when approx_kl passes this"""
     max_skipped_updates: Count = 3
     """stop after this many updates in a row with non-finite gradients"""
-    hidden_size: Count = 64
+    hidden_size: Annotated[int, between(1, 2048)] = 64
     """the width of the agent's layers and memory"""
-    lstm_layers: Count = 1
+    lstm_layers: Annotated[int, between(1, 16)] = 1
     """stacked LSTM cells"""
     feed_forward: bool = False
     """an actor-critic with no memory"""
@@ -133,6 +144,8 @@ class Args(Experiment):
             return
         if self.rollout_steps % self.epochs:
             raise UserError(f"--num-steps must be a multiple of --epochs ({self.epochs}): a rollout is whole episodes")
+        if self.num_envs * self.rollout_steps > MAX_STEPS_AT_ONCE:
+            raise UserError(f"--num-envs times --num-steps is over the limit of {MAX_STEPS_AT_ONCE:,} steps at once")
         if self.num_envs % self.group_size or self.num_envs % self.num_minibatches:
             raise UserError(f"--num-envs ({self.num_envs}) must be a multiple of --group-size and of --num-minibatches")
         if self.total_timesteps < self.num_envs * self.rollout_steps:

@@ -23,7 +23,7 @@ from esper_harness.files import digest
 from esper_harness.host_file import host_file, load_builder
 from esper_harness.machine import Machine
 from esper_harness.metrics import Accuracy, Objective
-from esper_harness.readers import ImageOptions, is_text
+from esper_harness.readers import ImageOptions, is_text, refuse_other_formats
 from esper_harness.settings import Experiment
 
 __all__: list[str] = []
@@ -245,6 +245,8 @@ def task_from_flags(args: Experiment) -> BuiltInTask:
     if args.env_id not in PRESETS:
         raise UserError(f"--env-id: there is no environment {args.env_id!r}. Choose from: {', '.join(PRESETS)}")
     name, flags = environment_name(args), args.training
+    if args.data and name == "text" != args.env_id:
+        refuse_other_formats(args.data)
     preset = PRESETS.get(name) or Preset("images", CNN_FAMILY)
     check_host_flags(args, preset)
     options = ImageOptions(flags.host_image_size or preset.image_size, flags.host_channels, flags.max_data_gb)

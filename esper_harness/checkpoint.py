@@ -20,6 +20,7 @@ Checkpoint = dict[str, Any]
 # MIGRATIONS[n - 1] turns version n into n + 1, so adding one raises the version.
 MIGRATIONS: tuple[Callable[[Checkpoint], Checkpoint], ...] = ()
 ZIP_END, ZIP_END_BYTES, CHECKSUM_BYTES = b"PK\x05\x06", 22, 64
+MAX_JSON_BYTES = 10_000_000
 
 
 def save_checkpoint(path: Path, content: Checkpoint) -> None:
@@ -45,9 +46,11 @@ def check_version(path: Path, version: object, newest: int) -> int:
 
 
 def read_json(path: Path, newest: int) -> dict[str, Any]:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_JSON_BYTES // 10**6} MB for a file of settings")
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is damaged: {error}") from error
     check_version(path, content.get("format_version") if isinstance(content, dict) else None, newest)
     return content
@@ -78,7 +81,11 @@ def find_checkpoint(name: str | Path) -> Path:
 def load_checkpoint(name: str | Path, needs: str | None = None) -> Checkpoint:
     """Load a file, a run folder's checkpoint or a pretrained controller. `needs` is a key that it must have."""
     path = find_checkpoint(name)
-    raw = path.read_bytes()
+    with path.open("rb") as file:  # so that a large file of another kind is not read whole
+        start = file.read(1024)
+        if b"data.pkl" not in start:
+            raise UserError(f"{path} is damaged, or is not a checkpoint: it does not begin as one")
+        raw = start + file.read()
     try:
         if not is_intact(raw):
             raise UserError(f"{path} is damaged, or is not a checkpoint: its checksum does not match")

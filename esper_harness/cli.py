@@ -101,11 +101,14 @@ def cli(kind: type[T], main: Callable[[T], Any], argv: Sequence[str] | None = No
 
 
 def introduce(setup: Setup) -> str:
-    task, training = setup.task, f"An episode is {setup.epochs} epochs of {setup.task.steps_per_epoch} batches"
+    task, data = setup.task, []
+    episode = (
+        f"{task.name} on {setup.machine.device}. An episode is {setup.epochs} epochs of {task.steps_per_epoch} batches"
+    )
     if isinstance(task, BuiltInTask):
-        data = f"inputs {task.data.shape}, {len(task.data.classes)} classes"
-        training = f"{data}. {training} of {task.batch_size}, with {task.optimizer_name} at {task.lr:g}"
-    return f"{task.name} on {setup.machine.device}: {training}.\nSlots: {' '.join(setup.slots)}"
+        episode += f" of {task.batch_size}, with {task.optimizer_name} at {task.lr:g}"
+        data = [task.data.summary()]
+    return "\n".join([*data, f"{episode}.", f"Slots: {' '.join(setup.slots)}"])
 
 
 @contextmanager

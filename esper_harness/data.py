@@ -1,7 +1,10 @@
 """Decode a data set once into one file, which every process maps, and cut batches from it."""
 
 import errno
+import hashlib
+import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +15,9 @@ import torch
 from torch import Tensor
 
 from esper_core import UserError
-from esper_harness import readers, shapes
-from esper_harness.files import atomic, cache_folder, digest
-from esper_harness.readers import ImageOptions, Splits
+from esper_harness import class_folders, readers, shapes
+from esper_harness.files import atomic, cache_folder, digest, printable
+from esper_harness.readers import Array, DamagedData, ImageOptions, Split, Splits
 
 __all__: list[str] = []
 
@@ -54,34 +57,102 @@ def prepare_data(source: str, path: Path | None, options: ImageOptions, context:
     """The decoded file for `path`, or for the named source if there is no path. Text has a `context` above 0."""
     if path is None and context:
         raise UserError("--data: text environments need a text file, such as Tiny Shakespeare or TinyStories")
-    if path is None and source != "shapes":
-        path = download(source)
     if path is not None and not path.exists():
         raise UserError(f"--data: {path} does not exist")
-    files = readers.files_under(path.parent if readers.IDX_NAME.fullmatch(path.name) else path) if path else []
-    stamps = [(str(f.absolute()), f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.exists()]
-    code = [Path(str(file)).read_bytes() for file in (__file__, readers.__file__, shapes.__file__)]
-    file = cache_folder() / "data" / f"{digest(stamps, options.size, options.channels, context, *code)}.pt"
+    if path is not None or source == "shapes":
+        return decode_once(path, options, context)
+    try:
+        return decode_once(download(source), options, context)
+    except DamagedData as error:
+        print(f"warning: {error}; downloading it again", file=sys.stderr)
+        shutil.rmtree(download(source))
+        return decode_once(download(source), options, context)
+
+
+def decode_once(path: Path | None, options: ImageOptions, context: int) -> Path:
+    tree = class_folders.walk(path) if path and path.is_dir() else None
+    code = [
+        Path(str(module.__file__)).read_bytes() for module in (sys.modules[__name__], class_folders, readers, shapes)
+    ]
+    file = cache_folder() / "data" / f"{digest(stamp(path, tree), options.size, options.channels, context, *code)}.pt"
     if file.exists():
-        options.check(path or Path(source), file.stat().st_size)
-        return file
+        options.check(path or Path("shapes"), file.stat().st_size)
+        if is_whole(file):
+            return file
+    notes: list[str] = []
     if path is None:
-        size = options.size or 14
-        options.check(Path(source), sum(SHAPES_COUNTS) * size * size * (options.channels or 1))
-        drawn = [shapes.draw_shapes(count, size, seed) for seed, count in enumerate(SHAPES_COUNTS)]
-        named = [(readers.resize(source, x, options), np.array(shapes.CLASSES)[y]) for x, y in drawn]
-        content = pack_images(Path(source), dict(zip(SPLITS, named, strict=True)))
+        content = pack_images(Path("shapes"), draw_shapes(options), notes)
     elif context:
         content = pack_text(path, readers.read_text(path, options), context)
+    elif arrays := readers.read_arrays(path, options, notes):
+        check_one_scale(path, arrays)
+        content = pack_images(path, arrays, notes)
     else:
-        content = pack_images(path, readers.read_images(path, options))
-    tensors = [value for value in content.values() if isinstance(value, Tensor)]
-    content["fingerprint"] = digest(context, *(t.shape for t in tensors), *(t.numpy().data for t in tensors))
+        assert tree is not None
+        content = pack_images(path, class_folders.read_folders(tree, options, notes), notes)
+        if content["classes"] != sorted(content["classes"]):
+            notes.append("the classes are in the order of their numbers; torchvision's ImageFolder puts 10 before 2")
+    content |= {"notes": list(map(printable, notes)), "fingerprint": fingerprint(content)}
+    content["checksum"] = checksum(content)
     with atomic(file) as output:
-        if shutil.disk_usage(file.parent).free < sum(t.nbytes for t in tensors):  # torch.save would hide the cause
+        size = sum(value.nbytes for value in content.values() if isinstance(value, Tensor))
+        if shutil.disk_usage(file.parent).free < size:  # torch.save would hide the cause
             raise OSError(errno.ENOSPC, "No space left on device")
         torch.save(content, output)
     return file
+
+
+def stamp(path: Path | None, tree: class_folders.Folder | None) -> str:
+    """It changes when any of the data's files does."""
+    files = tree.files() if tree else [str(path)] if path else []
+    if path and readers.IDX_NAME.fullmatch(path.name):
+        files = [str(path.parent / name) for name in readers.idx_names(path.parent)]
+    hasher = hashlib.sha256()
+    for file in files:
+        with readers.reading(file):
+            status = os.stat(file)
+        hasher.update(ascii((os.path.abspath(file), status.st_size, status.st_mtime_ns)).encode())
+    return hasher.hexdigest()
+
+
+def fingerprint(content: dict[str, Any]) -> str:
+    tensors = [value for value in content.values() if isinstance(value, Tensor)]
+    return digest(content["context"], *(t.shape for t in tensors), *(t.numpy().data for t in tensors))
+
+
+def checksum(content: dict[str, Any]) -> str:
+    """Of all but the tensors' values, which the fingerprint covers."""
+    return digest([(key, getattr(value, "dtype", value)) for key, value in content.items() if key != "checksum"])
+
+
+def is_whole(file: Path) -> bool:
+    try:
+        content = torch.load(file, mmap=True, weights_only=True)
+        return (content["fingerprint"], content["checksum"]) == (fingerprint(content), checksum(content))
+    except Exception:  # a damaged archive can raise nearly anything
+        return False
+
+
+def draw_shapes(options: ImageOptions) -> Splits:
+    size, splits = options.size or 14, {}
+    options.check(Path("shapes"), sum(SHAPES_COUNTS) * size * size * (options.channels or 1))
+    for seed, (split, count) in enumerate(zip(SPLITS, SHAPES_COUNTS, strict=True)):
+        images, labels = shapes.draw_shapes(count, size, seed)
+        splits[split] = Split(readers.resize("shapes", images, options), labels, list(shapes.CLASSES))
+    return splits
+
+
+def check_one_scale(path: Path, splits: Splits) -> None:
+    """Arrays say nothing of their scale, so splits that were scaled apart show only in their values."""
+    samples = {name: x[:: max(1, x.size // readers.CHUNK)].astype(np.float32) for name, (x, _, _) in splits.items()}
+    spreads, widths = [x.std() for x in samples.values()], [np.ptp(x) for x in samples.values()]
+    stretched = max(spreads) > 1.8 * min(spreads) and max(widths) > 1.8 * min(widths)
+    shifted = np.ptp([x.mean() for x in samples.values()]) > 1.5 * max(spreads)
+    if stretched or shifted or len({split.images.dtype for split in splits.values()}) > 1:
+        found = ", ".join(
+            f"{name} {x.min():.4g} to {x.max():.4g} ({splits[name].images.dtype})" for name, x in samples.items()
+        )
+        raise UserError(f"--data: the splits of {path} seem to differ in pixel scale: {found}. Scale them alike")
 
 
 def pack_text(path: Path, text: readers.Array, context: int) -> dict[str, Any]:
@@ -89,46 +160,76 @@ def pack_text(path: Path, text: readers.Array, context: int) -> dict[str, Any]:
     if held_out <= 2 * context:
         needed = int((2 * context + 1) / TEXT_HELD_OUT_SHARE)
         raise UserError(f"--data: {path} has {len(text)} bytes; three splits need at least {needed}")
+    if text.min() == text.max():
+        raise UserError(f"--data: {path} has no variation: it repeats one byte")
     parts = np.split(text, [len(text) - 2 * held_out, len(text) - held_out])
     tensors = {f"{split}_x": torch.from_numpy(part.copy()) for split, part in zip(SPLITS, parts, strict=True)}
-    return tensors | {"classes": [str(byte) for byte in range(256)], "context": context, "mean": [], "std": []}
+    return tensors | {
+        "classes": [str(byte) for byte in range(256)],
+        "context": context,
+        "mean": [],
+        "std": [],
+        "range": [],
+    }
 
 
-def pack_images(path: Path, splits: Splits) -> dict[str, Any]:
-    """Number the classes, and take any missing split from each class of the training images."""
-    if "train" not in splits:
-        raise UserError(f"--data: {path} has no training split")
-    if len({(x.shape[1:], x.dtype) for x, _ in splits.values()}) > 1:
-        found = ", ".join(f"{split} {x.shape[1:]} {x.dtype}" for split, (x, _) in splits.items())
-        raise UserError(f"--data: the splits of {path} differ in image size or pixel scale: {found}")
-    classes = sorted(map(str, np.unique(splits["train"][1])))
+def number_classes(path: Path, splits: Splits) -> tuple[list[str], dict[str, Array]]:
+    """The classes' names in order, and each split's labels as indices into them."""
+    names = {split: list(map(readers.class_name, part.names)) for split, part in splits.items()}
+    classes = sorted(set(names["train"]))
     if all(name.removeprefix("-").isdecimal() for name in classes):
         classes.sort(key=int)
     if len(classes) < 2:
         raise UserError(f"--data: {path} has only the class {classes[0]!r}")
-    for split, (_, labels) in splits.items():
-        if unknown := sorted(set(map(str, labels)) - set(classes)):
+    if len(classes) > readers.MAX_CLASSES:
+        raise UserError(f"--data: {len(classes):,} classes are over the limit of {readers.MAX_CLASSES:,}")
+    numbers = {name: i for i, name in enumerate(classes)}
+    for split in splits:
+        if unknown := sorted(set(names[split]) - numbers.keys()):
             raise UserError(f"--data: the {split} split of {path} has classes that train lacks: {unknown[:5]}")
-    images, labels = splits["train"]
-    missing = [split for split in SPLITS if split not in splits]
-    share, owner = min(HELD_OUT_SHARE, MAX_HELD_OUT / len(labels)), np.full(len(labels), "train")
+    return classes, {
+        split: np.array([numbers[name] for name in names[split]])[splits[split].labels] for split in splits
+    }
+
+
+def hold_out(path: Path, labels: Array, classes: list[str], parts: int) -> Array:
+    """For each training image: 0 if it stays, or which of `parts` new splits takes it. Each takes from every class."""
+    share, owner = min(HELD_OUT_SHARE, MAX_HELD_OUT / len(labels)), np.zeros(len(labels), np.uint8)
     order = np.random.default_rng(0).permutation(len(labels))
-    for name in classes:
-        members = order[labels[order] == name]
-        if len(members) <= len(missing):
+    by_class = np.split(order[labels[order].argsort(kind="stable")], np.bincount(labels).cumsum()[:-1])
+    for name, members in zip(classes, by_class, strict=True):
+        if len(members) <= parts:
             raise UserError(f"--data: class {name!r} in {path} has {len(members)} images, too few for three splits")
         count = max(1, round(share * len(members)))
-        for i, split in enumerate(missing):
-            owner[members[i * count : (i + 1) * count]] = split
-    splits = splits | {split: (images[owner == split], labels[owner == split]) for split in ("train", *missing)}
+        for part in range(parts):
+            owner[members[part * count : (part + 1) * count]] = part + 1
+    return owner
+
+
+def pack_images(path: Path, splits: Splits, notes: list[str]) -> dict[str, Any]:
+    if "train" not in splits:
+        raise UserError(f"--data: {path} has no training split")
+    if len({split.images.shape[1:] for split in splits.values()}) > 1:
+        found = ", ".join(f"{name} {split.images.shape[1:]}" for name, split in splits.items())
+        raise UserError(f"--data: the splits of {path} differ in image size or channels: {found}")
+    classes, labels = number_classes(path, splits)
+    images = {name: split.images for name, split in splits.items()}
+    if all((images["train"][part] == images["train"][0]).all() for part in readers.chunks(images["train"])):
+        raise UserError(f"--data: {path} has no variation: all its training images are the same")
+    if missing := [split for split in SPLITS if split not in splits]:
+        owner = hold_out(path, labels["train"], classes, len(missing))
+        for part, split in reversed(list(enumerate(["train", *missing]))):
+            images[split], labels[split] = images["train"][owner == part], labels["train"][owner == part]
+        notes.append(f"{' and '.join(missing)}: taken from the training images")
     content: dict[str, Any] = {"classes": classes, "context": 0}
-    numbers = {name: i for i, name in enumerate(classes)}
     for split in SPLITS:
-        content[f"{split}_x"] = torch.from_numpy(np.array(splits[split][0], order="C"))
-        content[f"{split}_y"] = torch.tensor([numbers[label] for label in splits[split][1]])
+        # A copy, unless it is a whole array of its own: torch.save would write all that a view is cut from.
+        content[f"{split}_x"] = torch.from_numpy(np.require(images.pop(split), requirements=["C", "W", "O"]))
+        content[f"{split}_y"] = torch.from_numpy(labels[split].astype(np.int64))
     train = content["train_x"]
     sample = train[:: max(1, train.numel() // 4_000_000)].flatten(0, 2).double()
-    return content | {"mean": sample.mean(0).tolist(), "std": sample.std(0).clamp(min=1e-6).tolist()}
+    scaling = {"mean": sample.mean(0).tolist(), "std": sample.std(0).clamp(min=1e-6).tolist()}
+    return content | scaling | {"range": [train.min().item(), train.max().item()]}
 
 
 class Data:
@@ -138,6 +239,7 @@ class Data:
         content = torch.load(file, mmap=True, weights_only=True)
         self.device, self.fingerprint, self.context = device, content["fingerprint"], content["context"]
         self.classes: list[str] = content["classes"]
+        self.range, self.notes = content["range"], content["notes"]
         self.scaling = {"mean": content["mean"], "std": content["std"]}
         self.mean, self.std = (torch.tensor(content[key], device=device) for key in ("mean", "std"))
         self.tensors = {key: value.to(device) for key, value in content.items() if isinstance(value, Tensor)}
@@ -145,6 +247,17 @@ class Data:
             for split in SPLITS:  # windows that share one byte: the last label of one is the first input of the next
                 self.tensors[f"{split}_x"] = self.tensors[f"{split}_x"].unfold(0, self.context + 1, self.context)
         self.shape = (self.context,) if self.context else tuple(self.tensors["train_x"].permute(0, 3, 1, 2).shape[1:])
+
+    def summary(self) -> str:
+        """What was found, for the user to check."""
+        sizes = ", ".join(f"{self.count(split):,} {split}" for split in SPLITS)
+        if self.context:
+            return f"Data: text, in windows of {self.context} bytes: {sizes}."
+        names = ", ".join(map(printable, self.classes[:5])) + ", ..." * (len(self.classes) > 5)
+        found = f"{sizes} images of shape {self.shape}, from {self.range[0]:.4g} to {self.range[1]:.4g}"
+        return "\n".join(
+            [f"Data: {found}. {len(self.classes):,} classes: {names}", *(f"Note: {n}" for n in self.notes)]
+        )
 
     def about(self) -> dict[str, Any]:
         """What the user of an exported model has to know."""

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -16,8 +17,9 @@ from torch.utils.tensorboard.summary import hparams
 from esper_core import Controller, Episode, Prices, UserError
 from esper_harness.env import task_id
 from esper_harness.episode_log import average, summarise
+from esper_harness.errors import describe
 from esper_harness.export import export_model
-from esper_harness.files import write_atomic
+from esper_harness.files import write_atomic, write_csv
 from esper_harness.pool import Pool
 from esper_harness.ranks import gather, patient_group, share_out
 from esper_harness.run import Run
@@ -109,18 +111,18 @@ def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int 
             metric = next(row["accuracy"] for row in rows if row["task"] == task)
             export_model(args.export, pool.setup, task, weights, {f"{split}_{timelines[0]['metric']}": metric})
             run.say(f"Exported task {task}, which had the best validation score, to {args.export}")
-        draw_timeline(run, rows, timelines)
+        try:
+            draw_timeline(run, rows, timelines)
+        except Exception as error:  # everything else is saved by now
+            print(f"warning: timeline.png could not be drawn: {describe(error)}", file=sys.stderr)
     gather([], group)  # the other ranks wait here for the export
     run.say(f"Curves: tensorboard --logdir {shlex.quote(str(run.folder.parent))}")
     return rows
 
 
 def write_results(run: Run, rows: Sequence[Row], timelines: list[Row]) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({k: round(v, 6) if isinstance(v, float) else v for k, v in row.items()} for row in rows)
-    write_atomic(run.folder / "eval.csv", text.getvalue())
+    rounded = [{name: round(x, 6) if isinstance(x, float) else x for name, x in row.items()} for row in rows]
+    write_csv(run.folder / "eval.csv", rounded)
     write_atomic(run.folder / "timelines.json", json.dumps(timelines, separators=(",", ":")))
 
 

@@ -1,11 +1,13 @@
 """Write files so that a crash leaves the old content or the new, and name caches by what they depend on."""
 
+import csv
 import hashlib
+import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 __all__ = ["write_atomic"]
 
@@ -30,6 +32,26 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
 def write_atomic(path: Path, content: str | bytes) -> None:
     with atomic(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
+
+
+def printable(text: str) -> str:
+    """Line breaks, control characters and undecodable bytes are written as escapes."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+
+    text, columns = io.StringIO(), list(dict.fromkeys(name for row in rows for name in row))
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(cell, columns))
+    writer.writerows([cell(row.get(name, "")) for name in columns] for row in rows)
+    write_atomic(path, text.getvalue())
 
 
 def cache_folder() -> Path:

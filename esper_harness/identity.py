@@ -99,6 +99,10 @@ def low_rank(source: Layout, site: Site) -> tuple[nn.Module, int]:
     return nn.Linear(source.width, RANK, bias=False), RANK
 
 
+def low_rank_conv(source: Layout, site: Site) -> tuple[nn.Module, int]:
+    return Convolution(source, RANK, site.causal), RANK
+
+
 def adapter(source: Layout, site: Site) -> tuple[nn.Module, int]:
     width = max(RANK, site.layout.width // 8)
     return nn.Sequential(nn.Linear(source.width, width), nn.GELU()), width
@@ -170,6 +174,7 @@ IDENTITY_BLUEPRINTS: Mapping[str, Branch] = MappingProxyType(
         "identity.depthwise": branch(depthwise, has_neighbours, "conv", 3),
         "identity.attention": branch(attention, has_tokens, "attention", 32),
         "identity.bypass_low_rank": branch(low_rank, has_source, "linear", bypass=True),
+        "identity.bypass_low_rank_conv": branch(low_rank_conv, source_has_neighbours, "conv", 3, bypass=True),
         "identity.bypass_mlp": branch(mlp, has_source, "linear", bypass=True),
         "identity.bypass_conv": branch(conv, source_has_neighbours, "conv", 3, bypass=True),
     }

@@ -11,6 +11,8 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from esper_harness.files import printable
+
 __all__: list[str] = []
 
 STAGE_COLOURS = MappingProxyType(
@@ -26,6 +28,11 @@ STAGE_COLOURS = MappingProxyType(
 Timeline = Mapping[str, Any]
 
 
+def literal(name: str) -> str:
+    """For matplotlib, which reads mathematics between dollar signs, and keeps a leading underscore out of legends."""
+    return " " * name.startswith("_") + printable(name).replace("$", r"\$")
+
+
 def draw_timelines(figure: Figure | SubFigure, timelines: Mapping[str, Timeline]) -> None:
     """One task under several controllers, side by side."""
     axes = figure.subplots(2, len(timelines), sharex=True, sharey="row", squeeze=False, height_ratios=(2.5, 1))
@@ -33,15 +40,17 @@ def draw_timelines(figure: Figure | SubFigure, timelines: Mapping[str, Timeline]
         epochs = len(timeline["accuracy"]) - 1
         top.plot(timeline["accuracy"], color="#0072b2", label="grown")
         top.plot(timeline["twin"], color="grey", linestyle="--", label="twin")
-        top.set_title(f"{label}\n{timeline['kind']} host, task {timeline['task']}", fontsize=10)
+        top.set_title(f"{literal(label)}\n{literal(timeline['kind'])} host, task {timeline['task']}", fontsize=10)
         top.grid(alpha=0.3)
         for lane, changes in enumerate(timeline["lanes"].values()):
             for (start, stage, blueprint), (end, *_) in zip(changes, [*changes[1:], [epochs]], strict=False):
                 if stage in STAGE_COLOURS and end > start:
                     lanes.barh(lane, end - start, left=start, color=STAGE_COLOURS[stage])
                 if stage == "germinated":
-                    lanes.text(start + 0.1, lane, blueprint.partition(".")[2], va="center", fontsize=8, clip_on=True)
-        lanes.set_yticks(range(len(timeline["lanes"])), list(timeline["lanes"]))
+                    lanes.text(
+                        start + 0.1, lane, literal(blueprint.partition(".")[2]), va="center", fontsize=8, clip_on=True
+                    )
+        lanes.set_yticks(range(len(timeline["lanes"])), list(map(literal, timeline["lanes"])))
         lanes.set(xlabel="epoch", xlim=(0, epochs), ylim=(len(timeline["lanes"]) - 0.5, -0.5))
         lanes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes[0, 0].set_ylabel(f"validation {timeline.get('metric', 'accuracy')} (points)")
@@ -78,7 +87,7 @@ def comparison_figure(
     learning, size = parts[0].subplots(1, 2)
     for number, (label, (params, accuracy)) in enumerate(sizes.items()):
         draw_curve(learning, curves[label], f"C{number}")
-        size.scatter(params.mean(1), accuracy.mean(1), color=f"C{number}", label=label, s=60)
+        size.scatter(params.mean(1), accuracy.mean(1), color=f"C{number}", label=literal(label), s=60)
     learning.set(
         xlabel="steps", ylabel=f"validation {metric} - rent", title="Learning curves (dashed: fixed controllers)"
     )

@@ -1,42 +1,59 @@
-"""Read the data files that people have: class folders, .npz, IDX, CIFAR-10 batches and text."""
+"""Read data that comes as arrays or as text: .npz, IDX, CIFAR-10 batches and text files."""
 
 import codecs
 import gzip
 import math
+import os
 import pickle
 import re
 import struct
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
 from esper_core import UserError
 
 __all__: list[str] = []
 
 Array = NDArray[Any]
-Splits = dict[str, tuple[Array, Array]]  # "train", "val", "test" -> [count, rows, columns, channels] and labels
 SPLIT_NAMES = (
     ("train", ("train", "training")),
     ("val", ("val", "valid", "validation", "dev")),
     ("test", ("test", "testing", "t10k")),
 )
 IMAGE_WORDS, LABEL_WORDS = ("x", "images", "image", "data", "inputs"), ("y", "labels", "label", "targets", "target")
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
-GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "F")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".xls", ".xlsx", ".ods", ".parquet", ".feather", ".arff")
+TABLES = "A table is not a --data format: load it in your own training loop, as examples/own_loop.py does its data"
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar", ".zst")
+MAX_IMAGES, MAX_CLASSES = 20_000_000, 100_000
+CHUNK = 2**22  # numbers that are converted at a time
 IDX_NAME = re.compile(r"(.*?)[-_.]?(images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.IGNORECASE)
 IDX_TYPES = ((8, "u1"), (9, "i1"), (11, ">i2"), (12, ">i4"), (13, ">f4"), (14, ">f8"))
 DAMAGE = (OSError, EOFError, ValueError, KeyError, SyntaxError, struct.error, zlib.error, zipfile.BadZipFile)
+
+
+class Split(NamedTuple):
+    images: Array  # [count, rows, columns, channels]
+    labels: Array  # indices into `names`
+    names: list[str]
+
+
+Splits = dict[str, Split]  # by "train", "val" and "test"
+
+
+class DamagedData(UserError):
+    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,27 +71,41 @@ class ImageOptions:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path | str) -> Iterator[None]:
     try:
         yield
     except (*DAMAGE, pickle.UnpicklingError, Image.DecompressionBombError) as error:
-        raise UserError(f"{path} is damaged or unreadable: {error}") from error
+        raise DamagedData(f"{path} is damaged or unreadable: {error}") from error
 
 
 def split_of(word: str) -> str | None:
     return next((split for split, names in SPLIT_NAMES if word.lower() in names), None)
 
 
-def listing(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.iterdir() if not p.name.startswith((".", "__")))
-
-
-def files_under(path: Path) -> list[Path]:
-    return [file for child in listing(path) for file in files_under(child)] if path.is_dir() else [path]
+def class_name(name: str | bytes) -> str:
+    """In one Unicode form, since macOS and Linux save accents differently. A byte that is not UTF-8 becomes \\xNN."""
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
 def is_text(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() != ".npz" and not IDX_NAME.fullmatch(path.name)
+
+
+def refuse_other_formats(path: Path) -> None:
+    """Name what a file is, where only --env-id text would take it, or nothing would."""
+    suffixes = [suffix.lower() for suffix in path.suffixes[-2:]] or [""]
+    with reading(path), path.open("rb") as file:
+        start = file.read(2**16).replace(b"\0", b"")
+    cells = re.split(rb'[\s,;|"]+', start.strip())[-2000:]
+    numbers = sum(re.fullmatch(rb"[-+]?[\d.]*\d([eE][-+]?\d+)?", cell) is not None for cell in cells)
+    if suffixes[-1] in ARCHIVE_SUFFIXES and suffixes[0] not in TABLE_SUFFIXES:
+        raise UserError(f"--data: {path} is an archive; unpack it, and name the folder")
+    if suffixes[-1] == ".npy":
+        raise UserError(f"--data: {path} is one array; save images and labels together as .npz: np.savez(f, x=x, y=y)")
+    if suffixes[-1] in Image.registered_extensions():
+        raise UserError(f"--data: {path} is one file of another format; name a folder of class folders, or an .npz")
+    if set(suffixes) & set(TABLE_SUFFIXES) or (numbers > 0.7 * len(cells) and start.count(b"\n") > 1):
+        raise UserError(f"--data: {path} is a table. {TABLES}. To model its bytes as text, add --env-id text")
 
 
 def read_text(path: Path, options: ImageOptions) -> Array:
@@ -82,79 +113,132 @@ def read_text(path: Path, options: ImageOptions) -> Array:
     if not is_text(path):
         raise UserError(f"--data: {path} is not a text file")
     options.check(path, path.stat().st_size)
-    with reading(path):
-        raw = path.read_bytes()
+    not_text = UserError(f"--data: {path} holds NUL bytes, so it is not text. Unpack an archive; save UTF-16 as UTF-8")
+    with reading(path), path.open("rb") as file:
+        raw = file.read(2**16)
+        if b"\0" in raw and not raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+            raise not_text
+        raw += file.read()
         if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
             raw = raw.decode("utf-32").encode()
         elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raw = raw.decode("utf-16").encode()
     if b"\0" in raw:
-        raise UserError(f"--data: {path} holds NUL bytes, so it is not text. Unpack an archive; save UTF-16 as UTF-8")
+        raise not_text
     raw = raw.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return np.frombuffer(raw, np.uint8).copy()
+    return np.frombuffer(raw, np.uint8)
 
 
-def read_images(path: Path, options: ImageOptions) -> Splits:
+def read_arrays(path: Path, options: ImageOptions, notes: list[str]) -> Splits | None:
+    """None for a folder that has neither IDX files nor CIFAR-10 batches."""
     if path.suffix.lower() == ".npz" and path.is_file():
-        return read_npz(path, options)
+        return read_npz(path, options, notes)
     if IDX_NAME.fullmatch(path.name):
         return read_idx(path.parent, options)
     if not path.is_dir():
+        refuse_other_formats(path)
         raise UserError(f"--data: {path} is not a folder, an .npz or an IDX file; for text use --env-id text")
     # torchvision keeps its files up to two folders below the root that it was given.
     folders = [path, *sorted(path.glob("*/")), *sorted(path.glob("*/raw/"))]
     for candidates in (folders[:1], folders[1:]):
-        idx = [f for f in candidates if f.is_dir() and any(IDX_NAME.fullmatch(p.name) for p in listing(f))]
+        idx = [f for f in candidates if f.is_dir() and any(map(IDX_NAME.fullmatch, idx_names(f)))]
         cifar = [f for f in candidates if (f / "data_batch_1").is_file()]
         if len(idx + cifar) > 1:
             raise UserError(f"--data: {path} holds several data sets ({', '.join(map(str, idx + cifar))}); name one")
         if idx or cifar:
             return read_idx(idx[0], options) if idx else read_cifar(cifar[0], options)
-    return read_folders(path, options)
+    return None
 
 
-def conform(source: str, images: Array, labels: Array, options: ImageOptions) -> tuple[Array, Array]:
-    """Channels last, bytes where the values are whole pixels, and the size asked for."""
+def idx_names(folder: Path) -> list[str]:
+    return sorted(name for name in os.listdir(folder) if "ubyte" in name.lower() and not name.startswith("."))
+
+
+def chunks(images: Array) -> list[slice]:
+    step = max(1, CHUNK // max(1, images[0].size))
+    return [slice(first, first + step) for first in range(0, len(images), step)]
+
+
+def as_bytes(images: Array) -> Array:
+    """Bytes, if these are whole pixel values on a scale of 1, 255 or 65,535. Otherwise the same values, as float32."""
+    if images.dtype == np.uint8:
+        return images
+    low, high = float(images.min()), float(images.max())
+    factor = 255 if high <= 1 else 1 if high <= 255 else 1 / 257
+    if low >= 0 and high <= 65535:
+        pixels = np.empty(images.shape, np.uint8)
+        for part in chunks(images):
+            scaled = images[part].astype(np.float32) * np.float32(factor)
+            pixels[part] = scaled.round()
+            if np.abs(scaled - pixels[part]).max() > 1e-3:
+                break
+        else:
+            return pixels
+    return images.astype(np.float32, copy=False)
+
+
+def channels_last(source: str, images: Array) -> Array:
+    if images.ndim == 2 and images.dtype.kind in "buif":
+        advice = f"If they are images, reshape them to [count, rows, columns]. {TABLES}"
+        raise UserError(f"{source}: {images.shape} is flat vectors. {advice}")
     if images.ndim not in (3, 4) or images.dtype.kind not in "buif" or images.size == 0:
         raise UserError(f"{source}: expected images as numbers with 3 or 4 axes, not {images.dtype} {images.shape}")
     if images.ndim == 3:
-        images = images[..., None]
-    elif images.shape[1] <= 4 < images.shape[3]:
-        images = images.transpose(0, 2, 3, 1)
-    elif not images.shape[3] <= 4 < images.shape[1]:
+        return images[..., None]
+    if images.shape[1] <= 4 < images.shape[3]:
+        return images.transpose(0, 2, 3, 1)
+    if not images.shape[3] <= 4 < images.shape[1]:
         raise UserError(f"{source}: cannot tell which axis of {images.shape} holds the 1 to 4 channels")
-    if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
-        labels = labels.argmax(1)
-    if labels.size != len(images):
-        raise UserError(f"{source}: {len(images)} images, but labels of shape {labels.shape}")
-    if labels.dtype.kind == "f" and not (np.isfinite(labels).all() and (labels == labels.round()).all()):
-        raise UserError(f"{source}: labels must be whole numbers or strings; some are fractions or NaN")
-    labels = np.char.decode(labels) if labels.dtype.kind == "S" else labels
-    labels = np.char.strip(labels) if labels.dtype.kind == "U" else labels.astype(np.int64).astype(str)
-    if images.dtype != np.uint8:
-        if not np.isfinite(images).all():
-            raise UserError(f"{source}: some pixels are NaN or infinite")
-        images = images.astype(np.float32)
-        pixels = images * 255 if images.max() <= 1 else images
-        if pixels.min() >= 0 and pixels.max() <= 255 and np.abs(pixels - pixels.round()).max() < 1e-3:
-            images = pixels.round().astype(np.uint8)
-    return resize(source, images, options), labels.reshape(-1)
+    return images
+
+
+def numbered(source: str, labels: Array, count: int) -> tuple[Array, list[str]]:
+    """Each label as an index, and the names that the indices stand for."""
+    if labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "buif":
+        if (np.count_nonzero(labels, 1) == 1).all() and (labels.sum(1) == 1).all():
+            labels = labels.argmax(1)
+    if labels.size != count:
+        raise UserError(f"{source}: {count} images, but labels of shape {labels.shape}")
+    whole = labels.dtype.kind == "f" and np.isfinite(labels).all() and (labels == labels.round()).all()
+    if labels.dtype.kind not in "buiSU" and not whole:
+        raise UserError(f"{source}: labels must be whole numbers or strings; some are fractions, NaN or neither")
+    values, indices = np.unique(labels.reshape(-1), return_inverse=True)
+    if len(values) > MAX_CLASSES:
+        raise UserError(f"{source}: {len(values):,} different labels are over the limit of {MAX_CLASSES:,} classes")
+    is_text = labels.dtype.kind in "SU"
+    return indices, [class_name(value).strip() if is_text else str(int(value)) for value in values.tolist()]
+
+
+def conform(source: str, images: Array, labels: Array, options: ImageOptions) -> Split:
+    """Channels last, bytes where the values are whole pixels, and the size that was asked for."""
+    images = channels_last(source, images)
+    if len(images) > MAX_IMAGES:
+        raise UserError(f"{source}: {len(images):,} images are over the limit of {MAX_IMAGES:,}")
+    indices, names = numbered(source, labels, len(images))
+    if not math.isfinite(float(images.max()) - float(images.min())):
+        raise UserError(f"{source}: some pixels are NaN or infinite")
+    options.check(Path(source), images.size * (1 if images.dtype == np.uint8 else min(4, 2 * images.itemsize)))
+    images = as_bytes(images)
+    if images.shape[3] in (2, 4) and images[..., -1].min() == images[..., -1].max():
+        images = images[..., :-1]  # an opaque alpha channel; a band that varies is data
+    return Split(resize(source, images, options), indices, names)
 
 
 def resize(source: str, images: Array, options: ImageOptions) -> Array:
-    images = images[..., : 1 if images.shape[3] < 3 else 3]  # no alpha channel
     size = (options.size, options.size) if options.size else images.shape[1:3]
     channels = options.channels or images.shape[3]
     if (*size, channels) == images.shape[1:]:
         return images
+    if channels != images.shape[3] and images.shape[3] in (2, 4):
+        raise UserError(f"{source}: --host-channels cannot tell which of these {images.shape[3]} bands to keep")
     options.check(Path(source), len(images) * math.prod(size) * channels * images.itemsize)
     resized = np.empty((len(images), *size, channels), images.dtype)
-    for first in range(0, len(images), 1000):
-        x = torch.from_numpy(images[first : first + 1000].astype(np.float32)).permute(0, 3, 1, 2)
+    for part in chunks(images if images[0].size > resized[0].size else resized):
+        x = torch.from_numpy(images[part].astype(np.float32)).permute(0, 3, 1, 2)
         x = F.interpolate(x, size, mode="area" if size[0] <= x.shape[2] else "bilinear").permute(0, 2, 3, 1)
         if x.shape[3] == 3 and channels == 1:
             x = x @ torch.tensor([[0.299], [0.587], [0.114]])
-        resized[first : first + 1000] = (x.round() if images.dtype == np.uint8 else x).numpy()
+        resized[part] = (x.round() if images.dtype == np.uint8 else x).numpy()
     return resized
 
 
@@ -169,27 +253,60 @@ def pair_up(path: Path, found: dict[tuple[str, str], list[Any]]) -> dict[str, tu
     return {split: (found[split, "images"][0], found[split, "labels"][0]) for split, _ in found}
 
 
-def read_npz(path: Path, options: ImageOptions) -> Splits:
-    with reading(path):
-        with zipfile.ZipFile(path) as archive:
-            options.check(path, sum(member.file_size for member in archive.infolist()))
-        with np.load(path, allow_pickle=False) as arrays:
-            found: dict[tuple[str, str], list[Any]] = {}
-            for key in arrays:
-                words = re.split(r"[-_ ]", {"arr_0": "x", "arr_1": "y"}.get(key, key).lower())
-                rest = [word for word in words if not split_of(word)]
-                if len(rest) == 1 and rest[0] in IMAGE_WORDS + LABEL_WORDS:
-                    split = next(filter(None, map(split_of, words)), "train")
-                    found.setdefault((split, "images" if rest[0] in IMAGE_WORDS else "labels"), []).append(key)
-            if not found or "arr_2" in arrays:
-                raise UserError(f"{path}: expected arrays x and y, or x_train, y_train and so on; found {list(arrays)}")
-            pairs = pair_up(path, found)
-            return {s: conform(f"{path} ({x})", arrays[x], arrays[y], options) for s, (x, y) in pairs.items()}
+def read_npz(path: Path, options: ImageOptions, notes: list[str]) -> Splits:
+    with reading(path), zipfile.ZipFile(path) as archive:
+        members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+        pairs = pair_up(path, npz_roles(path, list(members), notes))
+        options.check(path, sum(npy_bytes(path, archive, members[key]) for pair in pairs.values() for key in pair))
+
+        def load(key: str) -> Array:
+            with archive.open(members[key]) as file:
+                return np.lib.format.read_array(file, allow_pickle=False)
+
+        return {split: conform(f"{path} ({x})", load(x), load(y), options) for split, (x, y) in pairs.items()}
+
+
+def npz_roles(path: Path, keys: list[str], notes: list[str]) -> dict[tuple[str, str], list[Any]]:
+    """The arrays that may be each split's images, and its labels."""
+    found: dict[tuple[str, str], list[Any]] = {}
+    others: dict[str, list[str]] = {}
+    for key in keys:
+        words = re.split(r"[-_ ]", {"arr_0": "x", "arr_1": "y"}.get(key, key).lower())
+        rest = [word for word in words if not split_of(word)]
+        if len(rest) == 1 and rest[0] in IMAGE_WORDS + LABEL_WORDS:
+            split = next(filter(None, map(split_of, words)), "train")
+            found.setdefault((split, "images" if rest[0] in IMAGE_WORDS else "labels"), []).append(key)
+        else:
+            others[key] = words
+    expected = "expected arrays x and y, or x_train, y_train, x_val, y_val, x_test and y_test"
+    if not found or "arr_2" in keys:
+        raise UserError(f"{path}: {expected}; found {keys}")
+    images, labels = ([key for key in others if set(others[key]) & set(words)] for words in (IMAGE_WORDS, LABEL_WORDS))
+    if images and labels:
+        raise UserError(f"{path}: {images[0]} and {labels[0]} look like a split, but not which one; {expected}")
+    if others:
+        notes.append(f"left out the arrays {', '.join(others)}")
+    return found
+
+
+def npy_bytes(path: Path, archive: zipfile.ZipFile, name: str) -> int:
+    """From the array's header, before any memory is set aside for it."""
+    with archive.open(name) as file:
+        old = np.lib.format.read_magic(file) == (1, 0)
+        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+    if dtype.hasobject:
+        raise UserError(
+            f"{path}: {name.removesuffix('.npy')} holds Python objects, which only unpickling could read. "
+            "Save labels with .astype(str), and images of one size with np.stack"
+        )
+    if (size := math.prod(shape) * dtype.itemsize) > archive.getinfo(name).file_size:
+        raise ValueError(f"the header of {name} promises {size:,} bytes, which is more than follows")
+    return size
 
 
 def read_idx(folder: Path, options: ImageOptions) -> Splits:
     found: dict[tuple[str, str], list[Any]] = {}
-    for file in listing(folder):
+    for file in (folder / name for name in idx_names(folder)):
         match = IDX_NAME.fullmatch(file.name)
         # torchvision keeps each file twice: packed and unpacked.
         if match and file.is_file() and not (match[3] and file.with_suffix("").is_file()):
@@ -238,72 +355,10 @@ def read_cifar(folder: Path, options: ImageOptions) -> Splits:
         images, labels = load(name, "data", "labels")
         if images.shape[1:] != (3072,) or labels.max() >= len(names):
             raise UserError(f"{folder / name} is not a CIFAR-10 batch")
-        return conform(str(folder / name), images.reshape(-1, 3, 32, 32), names[labels], options)
+        return images.reshape(-1, 3, 32, 32), names[labels]
 
     options.check(folder, sum(file.stat().st_size for file in folder.glob("*_batch*")))
     (names,) = load("batches.meta", "label_names")
     images, labels = zip(*(batch(f"data_batch_{i}") for i in range(1, 6)), strict=True)
-    return {"train": (np.concatenate(images), np.concatenate(labels)), "test": batch("test_batch")}
-
-
-def images_in(folder: Path) -> list[Path]:
-    return [file for file in files_under(folder) if file.suffix.lower() in IMAGE_SUFFIXES]
-
-
-def class_folders(root: Path) -> dict[str, list[tuple[Path, str]]]:
-    """Each split's image files with their classes."""
-    folders = [p for p in listing(root) if p.is_dir() and images_in(p)]
-    if len(folders) == 1 and any(p.is_dir() for p in listing(folders[0])):  # an unpacked archive's outer folder
-        return class_folders(folders[0])
-    # "train" may also be a class, beside "bus" and "car": a split has folders inside it.
-    splits = [p for p in folders if split_of(p.name) and any(c.is_dir() and images_in(c) for c in listing(p))]
-    if not splits:
-        if not folders:
-            raise UserError(f"--data: {root} has no class folders with images, no IDX files and no CIFAR-10 batches")
-        if all(split_of(p.name) for p in folders):
-            raise UserError(f"--data: the images in {folders[0]} need a folder for each class")
-        return {"train": [(file, p.name) for p in folders for file in images_in(p)]}
-    if others := [p for p in folders if p not in splits]:
-        raise UserError(f"--data: {others[0]} has images, but is not a train, val or test folder of class folders")
-    files = {
-        str(split_of(split.name)): [(file, p.name) for p in listing(split) if p.is_dir() for file in images_in(p)]
-        for split in splits
-    }
-    if len(files) < len(splits):
-        raise UserError(f"--data: {root} has two folders for one split: {', '.join(p.name for p in splits)}")
-    return files
-
-
-def read_folders(root: Path, options: ImageOptions) -> Splits:
-    """Images of mixed sizes are resized to the commonest one."""
-    files = class_folders(root)
-    sizes: dict[tuple[int, int], int] = {}
-    colour = False
-    for file, _ in (pair for pairs in files.values() for pair in pairs):
-        with reading(file), Image.open(file) as image:  # reads the header only
-            sizes[image.size] = sizes.get(image.size, 0) + 1
-            colour |= image.mode not in GREY_MODES
-    width, height = (options.size, options.size) if options.size else max(sizes, key=lambda size: sizes[size])
-    channels = options.channels or (3 if colour else 1)
-    options.check(root, sum(sizes.values()) * width * height * channels)
-    splits = {}
-    for split, pairs in files.items():
-        images = np.empty((len(pairs), height, width, channels), np.uint8)
-        for i, (file, _) in enumerate(pairs):
-            images[i] = decode(file, (width, height), channels)
-        splits[split] = images, np.array([label for _, label in pairs])
-    if not options.channels and all((x == x[..., :1]).all() for x, _ in splits.values()):  # grey, saved as colour
-        return {split: (x[..., :1], y) for split, (x, y) in splits.items()}
-    return splits
-
-
-def decode(file: Path, size: tuple[int, int], channels: int) -> Array:
-    with reading(file), Image.open(file) as opened:
-        image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I"):  # 16 bits: `convert` would clip, not scale
-            image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-        elif image.mode == "F":
-            raise ValueError("its pixels are floats with no fixed range; save the data as .npz")
-        image = image.convert("RGBA" if image.mode == "P" else image.mode).convert("RGB" if channels == 3 else "L")
-        method = Image.Resampling.BOX if image.width >= size[0] else Image.Resampling.BILINEAR
-        return np.asarray(image.resize(size, method)).reshape(size[1], size[0], channels)
+    train = conform(str(folder), np.concatenate(images), np.concatenate(labels), options)
+    return {"train": train, "test": conform(str(folder / "test_batch"), *batch("test_batch"), options)}

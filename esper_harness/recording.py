@@ -4,11 +4,11 @@ import copy
 import gzip
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -24,12 +24,13 @@ from esper_harness.pool import Pool
 from esper_harness.prepare import own_code
 from esper_harness.ranks import gather, patient_group, share_out
 from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, Idle, check_writable, flag
+from esper_harness.settings import Experiment, Idle, between, check_writable, flag
 from esper_harness.vector import Obs, Spec, encode, episode_rewards, growth_spec
 
 __all__ = ["Recording", "Transitions", "load_transitions", "read_recording", "record"]
 
 RECORDING_VERSION = 2
+MAX_LINE_BYTES = 200_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +39,7 @@ class Recording:
 
     record: Path | None = None
     """play the final controller on training tasks, and save the states and actions to this file"""
-    record_episodes: Count = 500
+    record_episodes: Annotated[int, between(1, 10**6)] = 500
     """how many episodes to record"""
 
     def idle_flags(self) -> Idle:
@@ -90,6 +91,17 @@ def check_environment(path: Path, recorded: dict[str, Any], args: Experiment) ->
             )
 
 
+def limited_lines(file: Any, path: Path, max_gb: float) -> Iterator[bytes]:
+    """A small archive can unpack to any size."""
+    total = 0
+    while line := file.readline(MAX_LINE_BYTES):
+        total += len(line)
+        if total > max_gb * 1e9 or len(line) == MAX_LINE_BYTES:
+            limits = f"--max-data-gb ({max_gb:g}), or of {MAX_LINE_BYTES // 10**6} MB for one episode"
+            raise UserError(f"--recording: {path} unpacks to more than the limit of {limits}")
+        yield line
+
+
 def read_recording(path: Path, args: Experiment | None = None) -> list[Episode]:
     """With `args`, a recording of another environment is refused."""
     if not path.is_file():
@@ -97,14 +109,15 @@ def read_recording(path: Path, args: Experiment | None = None) -> list[Episode]:
     try:
         with path.open("rb") as raw:
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            if not (first := file.readline()):
+            lines = limited_lines(file, path, (args or Experiment()).training.max_data_gb)
+            if not (first := next(lines, None)):
                 raise UserError(f"--recording: {path} is empty")
             header = json.loads(first)
             check_version(path, header["format_version"], RECORDING_VERSION)
             if args:
                 check_environment(path, header["environment"], args)
             episodes = []
-            for line in map(json.loads, file):
+            for line in map(json.loads, lines):
                 steps = {
                     "states": list(map(State.from_dict, line["states"])),
                     "actions": list(map(Action._make, line["actions"])),

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shlex
 import sys
 import time
 import traceback
@@ -112,7 +113,9 @@ class Run:
             if error is None:  # otherwise the first failure is the one to report
                 raise
         if self.writes and error is not None and (self.folder / "checkpoint.pt").exists():
-            print(f"The last checkpoint is kept. Continue with: --resume {self.folder}", file=sys.stderr)
+            print(
+                f"The last checkpoint is kept. Continue with: --resume {shlex.quote(str(self.folder))}", file=sys.stderr
+            )
 
     def say(self, text: str) -> None:
         if self.writes:

@@ -28,12 +28,19 @@ if TYPE_CHECKING:
     from esper_harness.env import Task
 
 __all__ = [
-    "Alerts", "Count", "Evaluation", "Experiment", "Fraction", "HostTraining", "Lifecycle", "Natural", "NotNegative",
-    "Positive", "Share", "flag_names",
+    "MAX_STEPS_AT_ONCE", "Alerts", "Count", "Evaluation", "Experiment", "Fraction", "HostTraining", "Lifecycle",
+    "Natural", "NotNegative", "Positive", "Share", "between", "flag_names",
 ]  # fmt: skip
 
 T = TypeVar("T")
+MAX_STEPS_AT_ONCE = 10**6  # whose states are all held in memory
 Idle = Iterator[tuple[str, str]]  # the names of some flags, and the circumstance in which they have no effect
+
+
+def between(low: int, high: int) -> Range:
+    """For a size or a count. The upper limit is far above real use, and stops a slip before it takes the memory."""
+    return Range(low, high, f"from {low} to the limit of {high:,}")
+
 
 Count = Annotated[int, Range(1, math.inf, "1 or more")]
 Natural = Annotated[int, Range(0, math.inf, "0 or more")]
@@ -54,9 +61,9 @@ class HostTraining:
     """clips the host's gradients; 0 does not"""
     host_batch_size: Annotated[int, Range(2, math.inf, "2 or more")] | None = None
     """samples in a batch"""
-    host_batches: Count | None = None
+    host_batches: Annotated[int, between(1, 10**7)] | None = None
     """batches in an epoch (your own host and data: a whole pass)"""
-    host_image_size: Count | None = None
+    host_image_size: Annotated[int, between(1, 4096)] | None = None
     """resize images to this many pixels a side (your own data: its own size)"""
     host_channels: Literal[1, 3] | None = None
     """convert images to grey or to colour"""
@@ -98,7 +105,7 @@ class Lifecycle:
 class Evaluation:
     """The closing evaluation against the never-grown twins."""
 
-    eval_episodes: Natural | None = None
+    eval_episodes: Annotated[int, between(0, 10**6)] | None = None
     """evaluation tasks; 0 skips the evaluation. None is 200 in the small environments, 1 on your own data and host"""
     eval_seed: Natural = 0
     """chooses the evaluation tasks"""
@@ -146,7 +153,7 @@ class Experiment:
     """grow your own model: FILE.py:FUNCTION, called as FUNCTION(num_classes=n)"""
     slots: tuple[str, ...] = ()
     """the modules that get a slot; without it, some are picked and printed"""
-    epochs: Count = 16
+    epochs: Annotated[int, between(1, 10**5)] = 16
     """host epochs, and so decisions, in an episode"""
     rent: NotNegative = 2.0
     """points that each doubling of the parameters costs"""
@@ -162,9 +169,9 @@ class Experiment:
     """a run folder to continue with its saved settings; or auto, which starts or continues --run-dir"""
     export: Path | None = None
     """save the grown model with the best validation score here, as a torch.export program"""
-    num_envs: Count = 24
+    num_envs: Annotated[int, between(1, 4096)] = 24
     """episodes that run side by side"""
-    num_workers: Natural | None = None
+    num_workers: Annotated[int, between(0, 1024)] | None = None
     """worker processes; None is one for each core, and 0 runs everything in the main process"""
     profile: bool = False
     """write a torch profiler trace of one update and one episode into the run folder"""
@@ -212,8 +219,13 @@ class Experiment:
             raise UserError("--resume auto needs --run-dir")
         if self.resume not in (None, "auto") and self.run_dir and self.run_dir.resolve() != Path(self.resume).resolve():
             raise UserError("--run-dir and --resume name different folders")
-        if self.exp_name is not None and (not self.exp_name or "/" in self.exp_name):
-            raise UserError(f"--exp-name {self.exp_name!r} cannot be part of a folder's name")
+        name = self.exp_name
+        if name is not None and not (
+            name.isprintable() and 0 < len(name.encode()) <= 180 and not {"/", os.sep} & set(name)
+        ):
+            raise UserError(f"--exp-name {name!r} goes into a folder's name: up to 180 bytes of text, with no slash")
+        if self.num_envs * self.epochs > MAX_STEPS_AT_ONCE:
+            raise UserError(f"--num-envs times --epochs is over the limit of {MAX_STEPS_AT_ONCE:,} steps at once")
         if self.evaluation.eval_episodes == 0 and (self.export or self.evaluation.controls):
             raise UserError("--export and --controls need --eval-episodes above 0")
         check_writable("--export", self.export)

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import curve, environment, events, rows, run
+from PIL import Image
 
 import compare_runs
 import heuristic_baseline as baselines
@@ -123,3 +124,40 @@ def test_evaluations_of_several_checkpoints_under_one_name_are_seeds_of_one_grou
         run(ppo, f"--eval-only {checkpoint} --exp-name learned --seed {seed} --run-dir {seed}")
     run(compare_runs, "0 1", tiny=False)
     assert {(row["group"], row["seeds"]) for row in rows(".", "comparison.csv")} == {("learned", "2")}
+
+
+def test_names_that_users_choose_stay_text(refused, monkeypatch):
+    names, legends = ["=1+1", "@sum", "_base", "lr_$LR_bs_$BS"], []
+    for name in (b"caf\xe9", b"tea\r"):
+        os.makedirs(b"d/" + name)
+        for i in range(4):
+            Image.effect_noise((8, 8), 40).save(os.fsdecode(b"d/%b/%d.png" % (name, i)))
+    for i, name in enumerate(names):
+        run(baselines, f"--data d --host-batch-size 2 --epochs 1 --exp-name={name} --run-dir {i}")
+    assert Path("3/timeline.png").exists() and list(rows("0")[0])[-2:] == [r"accuracy_caf\xe9", r"accuracy_tea\r"]
+    real = compare_runs.plots.png
+    monkeypatch.setattr(
+        compare_runs.plots, "png", lambda figure: legends.append(figure.subfigs[0].legends[0]) or real(figure)
+    )
+    run(compare_runs, "0 1 2 3", tiny=False)
+    assert {row["group"] for row in rows(".", "comparison.csv")} == {"'=1+1", "'@sum", "_base", "lr_$LR_bs_$BS"}
+    assert [text.get_text().strip().replace("\\$", "$") for text in legends[0].get_texts()] == names
+    for name in ("a/b", "a\x1bb", "a" * 200):
+        assert "--exp-name" in refused(baselines, "--exp-name", name)
+
+
+def test_a_picture_that_fails_loses_nothing_and_an_interrupted_export_leaves_no_mismatched_pair(
+    monkeypatch, capsys, refused
+):
+    monkeypatch.setattr("esper_harness.plots.png", lambda figure: 1 / 0)
+    run(baselines, "--run-dir run --export model.pt2")
+    assert "timeline.png could not be drawn" in capsys.readouterr().err
+    assert len(rows("run")) == 2 and Path("model.pt2").exists() and curve("run", "eval/score")
+    assert "comparison.csv is written" in refused(compare_runs, "run", tiny=False, status=1)
+
+    def interrupt(file, content):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("esper_harness.export.write_atomic", interrupt)
+    refused(baselines, "--export model.pt2 --eval-seed 1", status=130)
+    assert Path("model.grown.pt").exists() and not Path("model.pt2").exists()

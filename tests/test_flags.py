@@ -144,7 +144,7 @@ def test_help_opens_with_a_dozen_flags_and_explains_every_flag_once(capsys, kind
     with pytest.raises(SystemExit, match="0"):
         parse(kind, ["--help"])
     page = capsys.readouterr().out
-    first, *others = [re.findall(r"(?m)^. (--[a-z-]+)", box) for box in re.split(r"(?m)options [ ─╮]+$", page)[1:]]
+    first, *others = [re.findall(r"(?m)^. (--[a-z][a-z-]+)", box) for box in re.split(r"(?m)options [ ─╮]+$", page)[1:]]
     assert len(first) == 12 and {"--env-id", "--data", "--host", "--resume"} < set(first)
     assert sorted(first + [name for box in others for name in box]) == sorted(map(flag, flatten(kind())))
     text = " ".join(re.sub("[|│]", " ", page).split())

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SAMPLES, Garden, rows, run
+from helpers import ROOT, SAMPLES, Garden, rows, run
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -115,6 +115,37 @@ def test_bad_parameters_are_refused_by_name(refused, text, cause):
     Path("params.json").write_text(text)
     message = refused(baselines, "--params-from .")
     assert "params.json" in message and cause in message
+
+
+@pytest.mark.parametrize(
+    ("policy", "params", "cause"),
+    [
+        ("heuristic", {"for_blind": "Depthwise"}, "for_blind must be one of auto, none, attention"),
+        ("heuristic", {"deepest_first": "false"}, "deepest_first must be true or false"),
+        ("heuristic", {"max_rent": "4.0"}, "max_rent must be a number"),
+        ("heuristic", {"max_seeds": None}, "max_seeds must be a whole number"),
+        ("heuristic", {"max_seeds": True}, "max_seeds must be a whole number"),
+        ("heuristic", {"blend": "Linear"}, "one of linear, sigmoid, gated"),
+        ("heuristic", {"max_seed": 2}, "unknown key 'max_seed'. The keys here are: first_epoch"),
+        ("schedule", {"block1": [0, "cnn.Norm", "linear"]}, "block1 must be null, or [epoch, blueprint, blend]"),
+        ("lookup", {"block1/faint": ["0", "cnn.norm", "linear"]}, "block1/faint must be null"),
+    ],
+)
+def test_parameters_are_checked_against_their_flags_types_and_choices(refused, policy, params, cause):
+    Path("params.json").write_text(json.dumps({"format_version": 1, "policy": policy, "params": params}), "utf-8-sig")
+    assert cause in refused(baselines, "--params-from . --policy", policy)
+
+
+@pytest.mark.parametrize("policy", ["heuristic", "lookup", "schedule"])
+def test_the_published_parameters_pass_that_check(policy):
+    run(
+        baselines,
+        "--eval-episodes 0 --run-dir run --policy",
+        policy,
+        "--params-from",
+        ROOT / f"benchmarks/results/tuned_{policy}",
+    )
+    assert Path("run/params.json").read_text() == (ROOT / f"benchmarks/results/tuned_{policy}/params.json").read_text()
 
 
 @pytest.mark.parametrize(

@@ -39,12 +39,12 @@ def signals():
 
 
 POINTWISE = {"low_rank", "adapter", "mlp", "bypass_low_rank", "bypass_mlp"}
-CONVOLVING = POINTWISE | {"conv", "depthwise", "bypass_conv"}
+CONVOLVING = POINTWISE | {"conv", "depthwise", "bypass_conv", "bypass_low_rank_conv"}
 # The host, its input, and each picked slot's layout and offers.
 HOSTS = {
     "cnn": (lambda: core.cnn_host(1, 4, (8, 8), {}), (1, 6, 6), [("map2d", CONVOLVING)] * 2),
     "signals": (signals, (3, 12), [("map1d", CONVOLVING)] * 2),
-    "mlp": (mlp, (1, 6, 6), [("vector", POINTWISE | {"bypass_conv"}), ("vector", POINTWISE)]),
+    "mlp": (mlp, (1, 6, 6), [("vector", POINTWISE | {"bypass_conv", "bypass_low_rank_conv"}), ("vector", POINTWISE)]),
     "vit": (ViT, (1, 6, 6), [("tokens", CONVOLVING | {"attention"})] * 2),
     "gpt": (lambda: core.gpt_host(6, 4, (8, 8), {}), None, [("tokens", CONVOLVING | {"attention"})] * 2),
 }
