@@ -16,6 +16,7 @@ from esper_core import count_params
 from esper_harness.cli import cli
 from esper_harness.data import Data, prepare_data
 from esper_harness.grower import Grower
+from esper_harness.machine import Machine
 from esper_harness.readers import ImageOptions
 from esper_harness.stats import estimate
 from heuristic_baseline import Everywhere
@@ -29,7 +30,7 @@ class Args:
 
     data: Path | None = None
     """CIFAR-10, or any images that --data reads; None downloads CIFAR-10"""
-    blueprints: tuple[str, ...] = ("identity.bypass_low_rank",)
+    blueprints: tuple[str, ...] = ("identity.bypass_low_rank_conv",)
     """each is a plan: that blueprint in every slot, one at each decision, from the last slot to the first"""
     seeds: tuple[int, ...] = (1, 2, 3)
     """each draws its own training images, head and seeds"""
@@ -49,7 +50,7 @@ def train(data: Data, seed: int, blueprint: str | None) -> nn.Module:
     order = torch.cat([images[torch.randperm(IMAGES)] for _ in range(STEPS * BATCH_SIZE // IMAGES)])
     optimizer = torch.optim.AdamW(model.fc.parameters(), HEAD_LR)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (1 - step / STEPS) / 0.4))
-    validation = batches(data, "val", torch.randperm(data.count("val"))[:512], 128)
+    validation = batches(data, "val", torch.randperm(data.count("val"))[:256], 128)
     grower = (
         Grower(model, optimizer, validation, controller=Everywhere(blueprint), steps=STEPS, seed=seed)
         if blueprint
@@ -73,6 +74,7 @@ def accuracy(model: nn.Module, data: Data, split: str) -> float:
 
 
 def main(args: Args) -> None:
+    Machine().claim_process()
     data = Data(prepare_data("cifar10", args.data, ImageOptions(32, 3), 0), torch.device("cpu"))
     scores: dict[str | None, list[float]] = {}
     for blueprint in (None, *args.blueprints):

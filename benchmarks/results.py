@@ -175,8 +175,8 @@ def publish(name: str, study: Study, folder: Path) -> None:
     write_atomic(summary.with_stem(f"{name}_tasks"), "".join(",".join(line) + "\n" for line in lines))
     for marker, table in tables(name, study.reference, list(csv.DictReader(summary.read_text().splitlines()))).items():
         print(f"\n{marker}\n{table}")
-        for page in (ROOT / "README.md", ROOT / "docs/results.md"):
-            write_atomic(page, with_table(page.read_text(), marker, table))
+        page = ROOT / "docs/results.md"
+        write_atomic(page, with_table(page.read_text(), marker, table))
     if name in ("headline", "shapes"):
         controller = {key: value for key, value in load_checkpoint(folders[0]).items() if key in AGENT_KEYS}
         save_checkpoint(ROOT / "pretrained" / ("shapes.pt" if name == "shapes" else "fashion-mnist.pt"), controller)
