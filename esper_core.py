@@ -107,7 +107,7 @@ class Rules:
     stage_limit_epochs: int = 5  # a live seed that stays this long in one stage is culled; 0 sets no limit
     embargo_epochs: int = 2
     incubation_steps: int = 24  # in each epoch. Incubation has no feedback, so a seed's output grows with every step
-    cull_harmful: bool = False  # after the last epoch, remove any seed without which the model is better
+    cull_harmful: bool = False  # after the last epoch, remove the seeds without which the model is better
 
 
 @dataclass(frozen=True, slots=True)

@@ -348,7 +348,8 @@ class Learner:
     def __init__(self, args: Args, agent: Agent) -> None:
         self.agent, self.groups = agent, parameter_groups(agent)
         self.policy: nn.Module = args.machine.compiled(agent)
-        self.policy = DistributedDataParallel(self.policy, forward_sync_buffers=False)  # ddp
+        self.policy = DistributedDataParallel(self.policy)  # ddp
+        self.policy.broadcast_buffers = False  # the ranks update the normaliser together  # ddp
         self.loss = args.machine.compiled(ppo_loss)
         self.optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
         self.scaler, self.ent_gains, self.skipped_steps = args.machine.scaler(), torch.ones(len(HEADS)), 0

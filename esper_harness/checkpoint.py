@@ -1,5 +1,6 @@
 """Versioned files. A checkpoint is tensors and plain types, written atomically, with a checksum."""
 
+import copy
 import hashlib
 import io
 import json
@@ -23,9 +24,20 @@ ZIP_END, ZIP_END_BYTES, CHECKSUM_BYTES = b"PK\x05\x06", 22, 64
 MAX_JSON_BYTES = 10_000_000
 
 
+def on_cpu(value: Any) -> Any:
+    """So that a plain `torch.load` opens a GPU run's file on any machine."""
+    if isinstance(value, dict):
+        copied = copy.copy(value)  # a state dict carries its modules' versions as an attribute
+        copied.update({key: on_cpu(part) for key, part in value.items()})
+        return copied
+    if type(value) in (list, tuple):
+        return type(value)(map(on_cpu, value))
+    return value.cpu() if isinstance(value, torch.Tensor) else value
+
+
 def save_checkpoint(path: Path, content: Checkpoint) -> None:
     buffer = io.BytesIO()
-    torch.save(content | {"format_version": len(MIGRATIONS) + 1}, buffer)
+    torch.save(on_cpu(content) | {"format_version": len(MIGRATIONS) + 1}, buffer)
     # The checksum is the zip archive's comment, whose length is the archive's last field. `torch.load` ignores it.
     body = buffer.getvalue()[:-2] + CHECKSUM_BYTES.to_bytes(2, "little")
     write_atomic(path, body + hashlib.sha256(body).hexdigest().encode())

@@ -161,7 +161,8 @@ def log_results(run: Run, rows: Sequence[Row], summaries: Sequence[Any], flat_li
     run.check_health(growth, 1.0, step)
     settings = {k: v if isinstance(v, int | float | str) else str(v) for k, v in flatten(run.args).items()}
     assert run.writer.file_writer is not None
-    for summary in hparams(settings, {"eval/score": means["eval/score"]}):  # `add_hparams` would open a second run
+    # `add_hparams` would open a second run. The first summary would fix the tab's columns to this script's flags.
+    for summary in hparams(settings, {"eval/score": means["eval/score"]})[1:]:
         run.writer.file_writer.add_summary(summary)
 
 

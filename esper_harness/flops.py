@@ -16,6 +16,7 @@ import esper_core as core
 __all__: list[str] = []
 
 SAMPLES = 2  # in a counted pass
+MAX_COUNTS = 2000  # that are remembered; there are far more combinations of seeds
 
 
 def convolution_backward(grad: Any, x: Any, weight: Any, *options: Any, out_shape: Any) -> int:
@@ -50,7 +51,7 @@ class Cost(NamedTuple):
 
 
 class Seed(NamedTuple):
-    blueprint: core.Blueprint | core.Branch
+    blueprint: str
     gated: bool = False
     joined: bool = True  # False while it incubates, when no gradient flows back through it
 
@@ -96,10 +97,10 @@ class Step(nn.Module):
 
 
 class FlopMeter:
-    """The cost of `model` with any seeds. Meters of equal hosts may share `passes`."""
+    """The cost of `model` with any seeds. Meters of equal hosts and blueprints may share `counts`."""
 
-    def __init__(self, model: core.GrownModel, example: core.Inputs, passes: dict[Any, HostPass]) -> None:
-        self.model, self.example, self.passes = model, core.repeat_first(example, SAMPLES), passes
+    def __init__(self, model: core.GrownModel, example: core.Inputs, counts: dict[Any, Any]) -> None:
+        self.model, self.example, self.counts = model, core.repeat_first(example, SAMPLES), counts
         self.parameters = core.own_parameters(model.host)
         self.trainable = b""
         self.note_trainable()
@@ -110,9 +111,10 @@ class FlopMeter:
         return earlier != self.trainable
 
     def host_pass(self, seeded: tuple[int, ...]) -> HostPass:
-        if (self.trainable, seeded) not in self.passes:
-            self.passes[self.trainable, seeded] = self.count_host(seeded)
-        return self.passes[self.trainable, seeded]
+        key = "host", self.trainable, seeded
+        if key not in self.counts:
+            self.counts[key] = self.count_host(seeded)
+        return self.counts[key]
 
     def count_host(self, seeded: tuple[int, ...]) -> HostPass:
         """The host's own cost when the gradient must reach these slots. No weight's gradient is touched."""
@@ -144,6 +146,14 @@ class FlopMeter:
 
     def cost(self, seeds: Mapping[int, Seed]) -> Cost:
         """With these seeds, by slot. With none, the twin's."""
+        key = self.trainable, *seeds.items()
+        if key not in self.counts:
+            if len(self.counts) > MAX_COUNTS:
+                self.counts.clear()
+            self.counts[key] = self.count(seeds)
+        return self.counts[key]
+
+    def count(self, seeds: Mapping[int, Seed]) -> Cost:
         seeded: tuple[int, ...] = ()
         for i in sorted(seeds):  # a slot that the gradient passes anyway needs no count of its own
             if not self.host_pass(seeded).output_has_gradient[i]:
@@ -153,9 +163,10 @@ class FlopMeter:
         return Cost(*map(sum, zip(*costs, strict=True)))
 
     def added(self, i: int, seed: Seed, host: HostPass) -> Cost:
-        site, bypass = self.model.slots[i].site, isinstance(seed.blueprint, core.Branch) and seed.blueprint.bypass
+        site, blueprint = self.model.slots[i].site, self.model.slots[i].blueprints[seed.blueprint]
+        bypass = isinstance(blueprint, core.Branch) and blueprint.bypass
         has_gradient: Sequence[bool] = host.source_has_gradient if bypass else host.output_has_gradient
-        cost = seed_cost(seed.blueprint, site, seed.joined and has_gradient[i])
+        cost = seed_cost(blueprint, site, seed.joined and has_gradient[i])
         if not seed.joined:
             return Cost(0.0, cost.training)
         gate = seed.gated * 2 * site.place.width * (site.place.spatial_size if site.place.family != "cnn" else 1)

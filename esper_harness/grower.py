@@ -24,6 +24,7 @@ from esper_harness.identity import KNOWN_BLUEPRINTS, rules_for
 from esper_harness.metrics import Metric, choose_objective
 from esper_harness.seed_training import SeedRate
 from esper_harness.slot_picking import pick_slots
+from esper_harness.validation_sample import draw_sample, sample_size
 
 __all__ = ["Grower"]
 
@@ -101,6 +102,7 @@ class Grower(Growth):
         controller: core.Controller | None = None,
         *,
         steps: int | None = None,
+        validation_samples: int | None = None,
         slots: Sequence[str] = (),
         loss_function: core.LossFunction | None = None,
         metric: Metric | None = None,
@@ -125,7 +127,11 @@ class Grower(Growth):
                 "optimizer=None is for a wholly frozen host, after requires_grad_(False), and its own seed_lr"
             )
         blueprints = getattr(controller, "blueprint_table", BLUEPRINTS) if blueprints is None else blueprints
-        device = next(host.parameters()).device
+        device, epochs = next(host.parameters()).device, epochs or min(DECISIONS, steps or 1)
+        if steps or validation_samples:
+            with core.random_stream(0):
+                size = validation_samples or sample_size(next(iter(validation)), (steps or 0) / epochs)
+                validation = draw_sample(validation, size)
         try:
             objective = choose_objective(host, validation, loss_function, metric)
         except (IndexError, KeyError, RuntimeError, TypeError, ValueError, AttributeError) as error:
@@ -145,7 +151,7 @@ class Grower(Growth):
             core.GrownModel(host, names, self.example, blueprints, rules or rules_for(blueprints)),
             optimizer,
             validation,
-            epochs or min(DECISIONS, steps or 1),
+            epochs,
             objective=objective,
             blueprints=blueprints,
             prices=core.Prices(rent, compute_rent),

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import esper_core as core
 from esper_core import BLENDS, WAIT, Action, Op, SeedSlot, Stage, State, Usage, UserError
-from esper_harness.flops import Cost, FlopMeter, HostPass, Seed
+from esper_harness.flops import FlopMeter, Seed
 from esper_harness.governor import Governor, batch_statistics
 from esper_harness.metrics import Objective
 from esper_harness.seed_training import SEED_LR, SeedRate, SeedTrainer
@@ -24,6 +24,8 @@ HISTORY_EPOCHS = 3
 PLATEAU_POINTS = 0.5  # a smaller gain over the best metric so far lengthens the plateau
 STABLE_LOSS_FALL = 0.05  # the latch closes in the first epoch whose loss falls by less than this share
 FAILURE_DECAY = 0.8
+# Over the root of the number of labels, it is the standard error of a contribution that changes a tenth of the answers.
+CONTRIBUTION_NOISE = 100 * math.sqrt(0.1)
 
 
 class SlotMeasurement(NamedTuple):
@@ -43,6 +45,7 @@ class Measurement(NamedTuple):
     train_loss: float
     host_gradient_rms: float
     finite: bool
+    labels: float  # that counted
     slots: tuple[SlotMeasurement, ...]
 
 
@@ -100,7 +103,7 @@ class Growth:
         seed_lr: SeedRate,
         checkpoint_seeds: bool = False,
         guard_early_epochs: bool = True,
-        flop_counts: dict[Any, HostPass] | None = None,
+        flop_counts: dict[Any, Any] | None = None,
         group: Any = None,
     ) -> None:
         self.model, self.optimizer, self.validation, self.epochs = model, optimizer, validation, epochs
@@ -115,7 +118,6 @@ class Growth:
         with core.random_stream(0):  # a DataLoader draws from the global stream when it starts
             example = core.unpack(next(iter(validation)), self.device)[0]
         self.flops = FlopMeter(model, example, {} if flop_counts is None else flop_counts)
-        self.costs: dict[Any, Cost] = {}
         if seed_lr is None and any(isinstance(blueprint, core.Branch) for blueprint in blueprints.values()):
             seed_lr = SEED_LR
         self.trainer, self.governor = SeedTrainer(model.slots, optimizer, seed_lr, group), Governor(model)
@@ -208,8 +210,8 @@ class Growth:
         progress.passes += 1
         progress.train_losses.append(loss.detach().float().mean())
         progress.samples += samples
-        progress.train_flops += samples * self.cost(self.present_seeds()).training
-        progress.twin_flops += samples * self.cost({}).training
+        progress.train_flops += samples * self.flops.cost(self.present_seeds()).training
+        progress.twin_flops += samples * self.flops.cost({}).training
         scale = scaler.scale(torch.ones((), device=self.device)) if scaler and scaler.is_enabled() else None
         for index, slot in enumerate(self.model.slots):
             if slot.seed is None:
@@ -295,8 +297,9 @@ class Growth:
         rms = torch.stack([progress.gradient_rms.get(index, zero).to(zero) for index in range(-1, len(slots))])
         parts = [train_loss, self.governor.weights_sum(), rms, seen.tally, *seen.tally_without, *seen.activations]
         flat = torch.cat([part.to(zero).flatten() for part in parts])
+        ranks = 1 if self.group is None else dist.get_world_size(self.group)
         if self.group is not None:
-            flat /= dist.get_world_size(self.group)
+            flat /= ranks
             dist.all_reduce(flat, group=self.group)
         numbers = iter(flat.tolist())
         (train,), (weights,), (host_rms, *seed_rms), tally, *rest = (
@@ -310,7 +313,8 @@ class Growth:
             mean, std, dead_share, source_rms = rest[len(slots) + i]
             found.append(SlotMeasurement(mean, std, dead_share, source_rms, seed_rms[i], contribution))
         finite = math.isfinite(loss + metric + train + weights)
-        return Measurement(loss, metric, train if progress.train_losses else loss, host_rms, finite, tuple(found))
+        train = train if progress.train_losses else loss
+        return Measurement(loss, metric, train, host_rms, finite, tally[1] * ranks, tuple(found))
 
     def ruin(self, seen: Measurement) -> str | None:
         if not seen.finite:
@@ -335,15 +339,29 @@ class Growth:
         return restored
 
     def cull_harmful(self) -> None:
-        """The worst first, measuring again after each, since seeds lean on each other."""
-        while self.model.rules.cull_harmful:
+        """Remove each seed that harms beyond doubt, the worst first; then all, if the host is better without any.
+
+        Among several seeds that each help a little, noise alone puts some contributions a little under zero.
+        """
+        if not self.model.rules.cull_harmful:
+            return
+        while True:
             points, index = min((found.contribution_points or 0.0, i) for i, found in enumerate(self.measured.slots))
-            if not points < 0:
-                return
-            self.model.slots[index].cull("harmful", f"at the end the model is {-points:.2f} points better without it")
-            self.measured = self.measure()._replace(train_loss=self.measured.train_loss)
-            for slot, found in zip(self.model.slots, self.measured.slots, strict=True):
-                slot.state = replace(slot.state, contribution_points=found.contribution_points)
+            if not points < -CONTRIBUTION_NOISE / math.sqrt(self.measured.labels):
+                break
+            self.cull_at_the_end([self.model.slots[index]], f"{-points:.2f} points better without it")
+        if joined := [slot for slot in self.model.slots if slot.state.alpha > 0]:
+            with core.muting(joined):
+                harm = self.measure().metric - self.measured.metric
+            if harm > 0:
+                self.cull_at_the_end(joined, f"{harm:.2f} points better with no seeds")
+
+    def cull_at_the_end(self, slots: list[SeedSlot], finding: str) -> None:
+        for slot in slots:
+            slot.cull("harmful", f"at the end the model is {finding}")
+        self.measured = self.measure()._replace(train_loss=self.measured.train_loss)
+        for slot, found in zip(self.model.slots, self.measured.slots, strict=True):
+            slot.state = replace(slot.state, contribution_points=found.contribution_points)
 
     def conclude(self) -> None:
         self.follow_slots()
@@ -357,23 +375,17 @@ class Growth:
     def present_seeds(self) -> dict[int, Seed]:
         """The seeds that a training step runs now."""
         return {
-            i: Seed(slot.blueprints[slot.state.blueprint], slot.gate is not None, slot.state.alpha > 0)
+            i: Seed(slot.state.blueprint, slot.gate is not None, slot.state.alpha > 0)
             for i, slot in enumerate(self.model.slots)
             if slot.state.blueprint and (slot.state.alpha > 0 or slot.incubating)
         }
 
-    def cost(self, seeds: dict[int, Seed]) -> Cost:
-        key = self.flops.trainable, *seeds.items()
-        if key not in self.costs:
-            self.costs[key] = self.flops.cost(seeds)
-        return self.costs[key]
-
     def usage(self) -> Usage:
         """For the whole episode: the twin's FLOPs are projected to its end, and the seeds' are those spent so far."""
-        progress, twin = self.progress, self.cost({})
+        progress, twin = self.progress, self.flops.cost({})
         twin_flops = progress.twin_flops + self.samples_left() * twin.training
         flops = twin_flops + progress.train_flops - progress.twin_flops
-        inference = self.cost(self.present_seeds()).inference
+        inference = self.flops.cost(self.present_seeds()).inference
         return Usage(self.model.params, self.model.host_params, flops, twin_flops, inference, twin.inference)
 
     def samples_left(self) -> float:
@@ -427,14 +439,14 @@ class Growth:
             self.prices.charge(usage),
             self.prices.compute_charge(usage),
         )
-        offers, twin, samples = [], max(self.cost({}).training, 1.0), self.samples_left()
+        offers, twin, samples = [], max(self.flops.cost({}).training, 1.0), self.samples_left()
         for name, blueprint in self.blueprints.items():
             prices = [(0.0, 0.0, 0.0)] * len(self.model.slots)
             for i, sizes in enumerate(self.model.sizes):
                 if (name, "linear") not in sizes:
                     continue
                 without = {other: seed for other, seed in seeds.items() if other != i}
-                before, after = self.cost(without), self.cost(without | {i: Seed(blueprint)})
+                before, after = self.flops.cost(without), self.flops.cost(without | {i: Seed(name)})
                 grown = Usage(
                     usage.params + sizes[name, "linear"],
                     usage.twin_params,

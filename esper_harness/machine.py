@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast
 
@@ -65,6 +66,8 @@ class Machine:
         """One thread, so that results do not depend on the number of cores; more cores run more processes."""
         torch.set_num_threads(1)
         torch.backends.cudnn.deterministic = self.torch_deterministic
+        if self.compile:  # the blocks of every kind of host share one `forward`
+            torch.compiler.config.recompile_limit = 256
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         if platform.libc_ver()[0] == "glibc":
@@ -78,6 +81,15 @@ class Machine:
         # A weight cached under no_grad would stay cut off from autograd for the rest of the region.
         return torch.autocast(self.device.type, dtype, enabled=self.amp, cache_enabled=False)
 
+    @contextmanager
+    def full_precision(self) -> Iterator[None]:
+        """By default cuDNN rounds a float32 convolution's inputs to TF32."""
+        allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+        try:
+            yield
+        finally:
+            torch.backends.cudnn.allow_tf32 = allowed
+
     def scaler(self) -> torch.amp.GradScaler:
         # Episodes are short: finding the scale from the usual 65,536 would skip a good part of one.
         return torch.amp.GradScaler(self.device.type, init_scale=1024.0, enabled=self.amp and self.amp_dtype == "fp16")
@@ -89,7 +101,6 @@ class Machine:
         graphs = policy and self.device.type == "cuda" and self.compile_backend == "inductor"
         mode = "reduce-overhead" if graphs else None
         options: dict[str, Any] = {"backend": self.compile_backend, "mode": mode, "fullgraph": policy}
-        options["recompile_limit"] = 256  # the blocks of every kind of host share one `forward`
         return cast(Compiled, torch.compile(function, dynamic=False, **options))
 
     def synchronize(self) -> None:

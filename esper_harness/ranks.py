@@ -1,11 +1,13 @@
 """The processes of a distributed run. Without a process group, everything here acts as the only rank."""
 
 import functools
+import math
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +18,10 @@ from esper_harness.errors import RunFailure
 __all__ = ["gather_columns", "joined", "rank", "world_size"]
 
 T = TypeVar("T")
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's microseconds of CPU time, or "max"; and their period
+LOST_CONTACT = re.compile(
+    r"time(d )?out|connection (closed|reset|refused)|broken pipe|remote process exited", re.IGNORECASE
+)
 
 
 def rank() -> int:
@@ -29,6 +35,9 @@ def world_size() -> int:
 def local_cores() -> int:
     """This rank's share of the cores that the process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.is_file() else ("max", "")
+    if quota != "max":
+        cores = min(cores, math.ceil(int(quota) / int(period)))
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
@@ -84,10 +93,10 @@ def joined(main: Callable[..., None]) -> Callable[..., None]:
         except RuntimeError as error:
             if not isinstance(error, dist.DistError) and not re.search("gloo|nccl", str(error), re.IGNORECASE):
                 raise
-            raise RunFailure(
-                f"rank {me} lost contact with another rank, which died or was silent for --ddp-timeout "
-                f"({args.ddp_timeout:g} s): {str(error).splitlines()[0]}"
-            ) from error
+            cause = " ".join(str(error).split("Exception raised from")[0].split())  # NCCL's is on a later line
+            silence = f"which died or was silent for --ddp-timeout ({args.ddp_timeout:g} s)"
+            what = f"lost contact with another rank, {silence}" if LOST_CONTACT.search(cause) else "cannot communicate"
+            raise RunFailure(f"rank {me or 0} {what}: {cause}") from error
         finally:
             # After a failure the peers may be gone, and closing the group would wait for them.
             if dist.is_initialized() and (me is None or sys.exception() is None):

@@ -98,7 +98,7 @@ class Lifecycle:
     embargo_epochs: Natural | None = None
     """epochs for which its slot then stays empty"""
     cull_harmful: bool | None = None
-    """after the last epoch, remove any seed without which the model is better"""
+    """after the last epoch, remove the seeds without which the model is better"""
 
 
 @dataclass(frozen=True, slots=True)

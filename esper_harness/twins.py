@@ -38,10 +38,10 @@ class Finish(NamedTuple):
 
 @torch.no_grad()
 def held_out(env: Environment, split: str) -> tuple[float, float, dict[str, float]]:
-    """The metric, the loss and each image class's accuracy. Without AMP, so that an export gives the same figure."""
+    """The metric, the loss and each image class's accuracy. In float32, so that an export gives the same figure."""
     task, objective, tallies, answers = env.task, env.growth.objective, [], []
     classes = task.data.classes if isinstance(task, BuiltInTask) and not task.data.context else []
-    with env.on_device(), core.evaluating(env.host), core.random_stream(0, env.device):
+    with env.on_device(), core.evaluating(env.host), core.random_stream(0, env.device), env.machine.full_precision():
         for batch in env.setup.batches(env.number, split):
             inputs, labels = core.unpack(batch, env.device)
             output = core.call_host(env.host, inputs)
@@ -81,7 +81,7 @@ def without_unproven(env: Environment, split: str, grown: Outcome) -> Outcome:
     params = grown.usage.params - sum(slot.state.params for slot in unproven)
     with core.muting(unproven):
         metric = held_out(env, split)[0]
-    return Outcome(metric, replace(grown.usage, params=params, inference_flops=growth.cost(fossils).inference))
+    return Outcome(metric, replace(grown.usage, params=params, inference_flops=growth.flops.cost(fossils).inference))
 
 
 def train_alone(env: Environment) -> list[float]:
@@ -124,6 +124,8 @@ def code_files(setup: Setup, host: torch.nn.Module) -> set[Path]:
     if isinstance(setup.task, BuiltInTask) and setup.task.host:
         own.add(host_file(setup.task.host))
     own = {file.resolve() for file in own if file.is_file()}
+    if not own:
+        return esper
     loaded = [Path(name) for m in list(sys.modules.values()) if (name := getattr(m, "__dict__", {}).get("__file__"))]
     loaded = [file for file in loaded if "site-packages" not in file.parts and file.is_file()]
     return esper | own | {file for file in loaded if any(file.is_relative_to(other.parent) for other in own)}

@@ -11,6 +11,7 @@ settings.load_profile("esper")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["ESPER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
 
@@ -18,6 +19,13 @@ def private_cache(tmp_path_factory):
 def scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_timeline(request, monkeypatch):
+    """Drawing it is a third of a tiny run's time."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("esper_harness.evaluation.draw_timeline", lambda *arguments: None)
 
 
 @pytest.fixture

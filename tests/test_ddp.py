@@ -153,8 +153,21 @@ def test_a_rank_takes_its_gpu_from_local_rank_and_its_share_of_the_cores(monkeyp
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(12), raising=False)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    monkeypatch.setattr("esper_harness.ranks.CPU_QUOTA", Path("cpu.max"))
+    for quota, cores in (("550000 100000", 2), ("max 100000", 4)):
+        Path("cpu.max").write_text(quota)
+        assert local_cores() == cores
     monkeypatch.setenv("LOCAL_RANK", "1")
     assert (Machine().device, local_cores()) == (torch.device("cuda", 1), 4)
     monkeypatch.setenv("LOCAL_RANK", "2")
     with pytest.raises(UserError, match="local rank 2 has no GPU"):
         Machine().check()
+
+
+def test_a_distributed_error_that_is_no_lost_contact_keeps_its_own_cause(monkeypatch, refused):
+    def fail(*arguments):
+        raise torch.distributed.DistBackendError("NCCL error: invalid usage\nLast error:\nDuplicate GPU detected")
+
+    monkeypatch.setattr(ddp, "train", fail)
+    message = refused(ddp, status=1)
+    assert "Duplicate GPU detected" in message and "lost contact" not in message

@@ -126,6 +126,7 @@ def test_evaluations_of_several_checkpoints_under_one_name_are_seeds_of_one_grou
     assert {(row["group"], row["seeds"]) for row in rows(".", "comparison.csv")} == {("learned", "2")}
 
 
+@pytest.mark.draws
 def test_names_that_users_choose_stay_text(refused, monkeypatch):
     names, legends = ["=1+1", "@sum", "_base", "lr_$LR_bs_$BS"], []
     for name in (b"caf\xe9", b"tea\r"):
@@ -146,6 +147,7 @@ def test_names_that_users_choose_stay_text(refused, monkeypatch):
         assert "--exp-name" in refused(baselines, "--exp-name", name)
 
 
+@pytest.mark.draws
 def test_a_picture_that_fails_loses_nothing_and_an_interrupted_export_leaves_no_mismatched_pair(
     monkeypatch, capsys, refused
 ):

@@ -1,6 +1,7 @@
 """The seeds that start as the identity."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -114,6 +115,22 @@ def test_a_seed_that_helps_a_little_outlasts_every_limit_and_one_that_harms_is_g
     state = garden.epoch(batches=0)
     assert [slot.blueprint for slot in state.slots] == ["identity.adapter", None]
     assert state.val_accuracy == 100 and "points better without it" in garden.grower.report()
+
+
+def test_at_the_end_a_loss_within_the_noise_is_borne_unless_the_seeds_together_do_harm():
+    x, y = torch.linspace(-1, 1, 400)[:, None], (torch.arange(400) >= 200).long()
+    for host_error, kept in ((0.5, 2), (0.0, 0)):
+        host = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1), nn.Linear(1, 1)).requires_grad_(False)
+        for layer, bias in zip(host, (host_error, 0, 0), strict=True):
+            layer.weight.fill_(1), layer.bias.fill_(bias)
+        grower = Grower(host, None, [(x, y)], 2, slots=["0", "1"], blueprints=IDENTITY_BLUEPRINTS, rules=replace(IDENTITY_RULES, max_growth=99))
+        for i, shift in enumerate((-host_error, 0.01)):  # the second seed costs 2 answers of 400
+            grower.act(planting(grower.state, i, "identity.low_rank"))
+            slot = grower.model.slots[i]
+            slot.seed.out.bias.data.fill_(shift / slot.scales[1])
+            state = grower.end_epoch()
+        assert sum(slot.blueprint is not None for slot in state.slots) == kept
+        assert state.val_accuracy == (99.5 if kept else 100)
 
 
 def test_stopping_early_also_removes_a_harmful_seed():

@@ -231,6 +231,7 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_stays_whole(monkeypatch, r
     assert not list(Path("run").glob(".*partial"))
 
 
+@pytest.mark.draws
 def test_a_run_folder_holds_its_settings_code_and_telemetry():
     run(ppo, "--run-dir run --reward-mode shaped --profile --epochs 8 --total-timesteps 64")
     names = {file.name for file in Path("run").iterdir()}

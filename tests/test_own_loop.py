@@ -368,6 +368,32 @@ def test_between_epochs_the_model_is_the_one_that_was_measured_and_steps_need_no
     assert report[-1].startswith("Cost: 576 parameters (+505.3%) and +") and len(report) == 5
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"steps": 16}, 256),
+        ({"steps": 2000}, 480),
+        ({"steps": 10**6}, 2000),
+        ({"epochs": 2}, 2000),
+        ({"epochs": 2, "validation_samples": 300}, 300),
+    ],
+)
+def test_with_steps_a_bounded_sample_is_measured_from_all_over_sorted_data(options, expected):
+    host, y = linear(), (torch.arange(2000) >= 1000).long()
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(y[:, None] + torch.rand(2000, 4), y), 500)
+    measured = list(Grower(host, torch.optim.SGD(host.parameters()), loader, **options).validation)
+    x, labels = (torch.cat(part) for part in zip(*measured, strict=True))
+    assert len(x.unique(dim=0)) == len(x) == expected and torch.equal(x[:, 0].long(), labels)
+    assert labels.float().mean().item() == pytest.approx(0.5, abs=0.1) and len(measured) <= 4
+
+
+def test_sentences_of_any_length_are_sampled_by_their_labels():
+    batches = [{"x": torch.zeros(50, length, 3), "labels": torch.zeros(50, length).long()} for length in (64, 70, 64)]
+    host = Given()
+    measured = Grower(host, torch.optim.SGD(host.parameters()), batches, steps=16, slots=["body"]).validation
+    assert sum(len(batch["x"]) for batch in measured) == 64 and {b["labels"].shape[1] for b in measured} == {64, 70}
+
+
 @pytest.mark.parametrize("epochs_before", [0, 1])
 def test_an_early_blow_up_is_rolled_back_and_lagging_batch_statistics_are_not(epochs_before):
     loop = Loop(None, nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Linear(16, 2)))
