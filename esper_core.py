@@ -638,7 +638,8 @@ class SeedSlot(nn.Module):
     def attach(self, host: nn.Module) -> None:
         site, holder = self.site, host.get_submodule(self.site.holder)
         self.hooks = [
-            host.get_submodule(site.place.name).register_forward_hook(self.on_output, with_kwargs=True),
+            # First, so that other hooks see the seed's effect whether they came before this one or after.
+            host.get_submodule(site.place.name).register_forward_hook(self.on_output, prepend=True, with_kwargs=True),
             holder.register_load_state_dict_pre_hook(self.on_load),
         ]
         if site.source not in (None, site.place.name) and any(isinstance(b, Branch) for b in self.blueprints.values()):
@@ -857,7 +858,7 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d)
 ATTENTIONS = (CausalAttention, nn.MultiheadAttention)
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm, nn.InstanceNorm2d, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
-WEIGHTED = (*CONVOLUTIONS, nn.Linear, nn.Embedding, nn.LayerNorm)
+WEIGHTED = (*CONVOLUTIONS, nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.RNNBase)
 MASK_WORDS = re.compile("mask|cache|past")
 Inputs = Any  # a tensor; a sequence of positional arguments; or a mapping of keywords
 Batch = Any  # (inputs, labels), or a mapping of keywords, with any labels under "labels"
@@ -886,8 +887,9 @@ def all_tensors(value: Any) -> list[Tensor]:
 
 def unpack(batch: Batch, device: torch.device) -> tuple[Inputs, Any]:
     """A batch's inputs and labels, on the device."""
-    if not isinstance(batch, Mapping) and not (isinstance(batch, tuple | list) and len(batch) == 2):
-        raise UserError("a batch must be (inputs, labels), or a mapping that the model takes as keywords")
+    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+    if not (is_pair or isinstance(batch, Mapping)) or not all_tensors(batch[0] if is_pair else batch):
+        raise UserError("a batch must be (inputs, labels), or a mapping that the model takes as keywords, of tensors")
     # Elsewhere than on CUDA, a copy that does not block can outlive its source.
     batch = map_tensors(lambda x: x.to(device, non_blocking=device.type == "cuda"), batch)
     return (batch, batch.get("labels")) if isinstance(batch, Mapping) else (batch[0], batch[1])
@@ -901,7 +903,9 @@ def call_host(host: nn.Module, inputs: Inputs) -> Any:
 
 
 def repeat_first(inputs: Inputs, samples: int) -> Inputs:
-    return map_tensors(lambda x: x[[0] * samples] if x.ndim else x, inputs)
+    """A batch of the first sample alone. A tensor of another length than the first, such as a mask, stays whole."""
+    rows = all_tensors(inputs)[0].shape[:1]
+    return map_tensors(lambda x: x[[0] * samples] if x.shape[:1] == rows else x, inputs)
 
 
 def output_part(output: Any, name: Literal["logits", "loss"]) -> Tensor | None:
@@ -1066,8 +1070,12 @@ def output_layout(call: Call, calls: Sequence[Call]) -> Layout:
     writer = next((c for c in reversed(layers) if c.finished <= call.finished), None)
     if writer is None:
         return find_layout(y, call.output_batch_axis or 0, y.ndim < 4, 0)
-    features_last = not isinstance(writer.module, CONVOLUTIONS)
-    return find_layout(y, call.output_batch_axis or 0, features_last, writer.output.shape[-1 if features_last else 1])
+    written, first = main_output(writer.output), isinstance(writer.module, CONVOLUTIONS)
+    width = written.shape[1 if first else -1]
+    if isinstance(writer.module, nn.LayerNorm) and type(writer.module) is not nn.LayerNorm:  # such as a LayerNorm2d
+        first, width = written.ndim == 4, writer.module.normalized_shape[-1]
+    first |= y.ndim == 4 and written.ndim != 4  # tokens that were folded into a map
+    return find_layout(y, call.output_batch_axis or 0, not first, width)
 
 
 def input_layout(call: Call, calls: Sequence[Call]) -> Layout:

@@ -43,6 +43,7 @@ from esper_harness.settings import Count, Experiment, Natural, NotNegative, Shar
 __all__ = ["Args", "Everywhere", "Heuristic", "Thresholds", "main"]
 
 PARAMS_VERSION = 1  # of params.json
+UNTUNABLE = ("everywhere", "random", "none")
 Params = dict[str, Any]  # plain values, so that they fit in a checkpoint
 Planting = tuple[int, int, str, str, str]  # epoch, slot, blueprint, blend, and why
 
@@ -91,8 +92,8 @@ class Thresholds:
 class Args(Experiment):
     __doc__ = __doc__
 
-    policy: Literal["heuristic", "lookup", "schedule", "random", "none"] = "heuristic"
-    """heuristic: rules. lookup: a table of places. schedule: a fixed plan. random: any legal action. none: the twin"""
+    policy: Literal["heuristic", "lookup", "schedule", "everywhere", "random", "none"] = "heuristic"
+    """rules; a table of places; a fixed plan; --blueprint in every slot; any legal action; or the twin"""
     tune_episodes: Annotated[int, between(0, 10**6)] = 0
     """tune the heuristic, lookup or schedule on this many training episodes first"""
     params_from: Path | None = None
@@ -105,6 +106,8 @@ class Args(Experiment):
     """the share of steps that take a random legal action instead, in the recording and in the evaluation"""
     total_timesteps: Count = 30_720
     """how far the flat line reaches in TensorBoard"""
+    blueprint: str = field(default="identity.adapter", kw_only=True)
+    """what --policy everywhere plants"""
     thresholds: Thresholds = field(default_factory=Thresholds)
     recorder: Recording = field(default_factory=Recording)
 
@@ -119,13 +122,17 @@ class Args(Experiment):
         )
         if self.policy != "heuristic" or self.params_from:
             yield flag_names(self.thresholds), "except on the heuristic, without --params-from"
+        if self.policy != "everywhere":
+            yield "blueprint", "without --policy everywhere"
+        if self.policy == "none" and not self.explore:
+            yield flag_names(self.lifecycle), "with --policy none, which plants nothing"
         if self.policy == "random":
             yield "explore", "with --policy random, which always explores"
 
     def check(self) -> None:
         Experiment.check(self)
         self.recorder.check(self)
-        if (self.tune_episodes or self.params_from) and self.policy in ("random", "none"):
+        if (self.tune_episodes or self.params_from) and self.policy in UNTUNABLE:
             raise UserError(f"--tune-episodes and --params-from: --policy {self.policy} has no parameters")
         if 0 < self.tune_episodes < MIN_TUNE_EPISODES:
             raise UserError(f"--tune-episodes must be 0, or at least {MIN_TUNE_EPISODES}")
@@ -289,7 +296,7 @@ class Lookup(Schedule):
 class Everywhere(Policy):
     """One blueprint in every slot that offers it, a slot each epoch, from the last to the first. It keeps them all."""
 
-    def __init__(self, blueprint: str = "identity.bypass_low_rank") -> None:
+    def __init__(self, blueprint: str = "identity.adapter") -> None:
         super().__init__({"blueprint": blueprint})
         self.blueprint_table = dict(IDENTITY_BLUEPRINTS if blueprint in IDENTITY_BLUEPRINTS else BLUEPRINTS)
 
@@ -359,9 +366,7 @@ def threshold_problem(key: str, value: Any, state: State) -> str | None:
 
 def entry_problem(entry: Any, slot: str, state: State) -> str | None:
     """The same for an entry of a schedule or a table. An epoch beyond the last is a plan for longer episodes."""
-    index = [place.name for place in state.places].index(slot)
-    names = list(dict.fromkeys(state.blueprints[a.blueprint].name for a in state.legal[1:] if a.slot == index))
-    names += [b.name for b in state.blueprints if b.name.startswith(state.places[index].family) and b.name not in names]
+    names = blueprints_at(state, slot)
     match entry:
         case None:
             return None
@@ -395,12 +400,19 @@ def heuristic_space(state: State, thresholds: Thresholds) -> Space:
     return Space(Heuristic, [given, *starts], lambda rng, key, _: rng.choice(choices[key]))
 
 
+def blueprints_at(state: State, slot: str) -> list[str]:
+    """Those of the place's family, and any other that it offers."""
+    index = [place.name for place in state.places].index(slot)
+    offered = {action.blueprint for action in state.legal if action.op == Op.GERMINATE and action.slot == index}
+    family = state.places[index].family + "."
+    return [b.name for number, b in enumerate(state.blueprints) if number in offered or b.name.startswith(family)]
+
+
 def vary_entry(state: State) -> Callable[[random.Random, str, Any], Any]:
     """Change one part of an (epoch, blueprint, blend), or drop it. Early epochs are tried most."""
 
     def vary(rng: random.Random, key: str, entry: Any) -> Any:
-        family = next(place.family for place in state.places if place.name == key.split("#")[0].split("/")[0])
-        blueprint = rng.choice([b.name for b in state.blueprints if b.name.startswith(family + ".")])
+        blueprint = rng.choice(blueprints_at(state, key.split("#")[0].split("/")[0]))
         if entry is None:
             return 0, blueprint, "linear"
         epoch = min(state.epochs - 1, int(rng.expovariate(0.5)))
@@ -592,6 +604,8 @@ def search_space(args: Args, state: State) -> Space:
         read_record(args.plan_from)  # refuses a folder of a newer version
         commonest, _ = Counter(row["plan"] for row in read_rows(args.plan_from)).most_common(1)[0]
         plan = parse_plan(commonest.split(), state)
+    if args.policy != "schedule" and all(blueprint.name in IDENTITY_BLUEPRINTS for blueprint in state.blueprints):
+        raise UserError(f"--policy {args.policy} has no rules for the identity seeds; use everywhere, or a schedule")
     if args.policy == "schedule":
         space = schedule_space(state, plan)
     else:
@@ -602,8 +616,8 @@ def search_space(args: Args, state: State) -> Space:
 
 
 def make_policy(args: Args, run: Run, pool: Pool) -> Policy:
-    if args.policy in ("random", "none"):
-        return Policy({})
+    if args.policy in UNTUNABLE:
+        return Everywhere(args.blueprint) if args.policy == "everywhere" else Policy({})
     space = search_space(args, pool.sample_state)
     params = space.starts[0]
     if args.tune_episodes:
@@ -617,7 +631,14 @@ def make_policy(args: Args, run: Run, pool: Pool) -> Policy:
 
 
 def main(args: Args, script: str = __file__) -> None:
-    with experiment(args, script, BLUEPRINTS, vet=lambda state: search_space(args, state)) as (run, pool):
+    def vet(state: State) -> None:
+        if args.policy == "everywhere":
+            Everywhere(args.blueprint).decide(state, {})
+        elif args.policy not in UNTUNABLE:
+            search_space(args, state)
+
+    identity = args.policy == "everywhere" and args.blueprint in IDENTITY_BLUEPRINTS
+    with experiment(args, script, IDENTITY_BLUEPRINTS if identity else BLUEPRINTS, vet) as (run, pool):
         policy = Exploring(make_policy(args, run, pool), 1.0 if args.policy == "random" else args.explore, args.seed)
         record(policy, args.recorder, run, pool)
         evaluate(policy, run, pool, flat_line_until=args.total_timesteps)

@@ -15,10 +15,12 @@ from esper_harness.readers import MAX_IMAGES, TABLES, Array, ImageOptions, Split
 
 __all__: list[str] = []
 
-CLUTTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")  # and names that begin with a dot
+# Hidden files, and what archivers, Python, Windows and network drives leave behind. `__background__` can be a class.
+CLUTTER = re.compile(r"\..*|__(?!.*__$).*|__pycache__|Thumbs\.db|desktop\.ini|@eaDir")
 MAX_DEPTH = 32
 NOT_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")  # Pillow knows their suffixes, and cannot decode them
 DEEP_COLOUR = "have 16-bit colour, of which Pillow reads the upper 8 bits"
+DEEP_TILE = re.compile(r"RGBA?;16[BLN]|LA;16|'RGB', 65535")  # in Pillow's description of how to decode a file
 LAYOUTS = "Esper reads ROOT/CLASS/image, or ROOT/{train,val,test}/CLASS/image"
 
 
@@ -37,19 +39,18 @@ class Folder(NamedTuple):
 
 
 def walk(root: Path) -> Folder:
-    seen: dict[Path, Path] = {}
     count = 0
 
     def visit(path: Path, depth: int) -> Folder:
         nonlocal count
-        real = path.resolve()
-        if real in seen or (depth and root.resolve().is_relative_to(real)):
-            raise UserError(f"--data: a link makes {path} the same folder as {seen.get(real, real)}; remove the link")
-        seen[real] = path
+        if (
+            depth
+            and path.is_symlink()
+            and any(p.resolve().is_relative_to(path.resolve()) for p in path.parents[:depth])
+        ):
+            raise UserError(f"--data: a link makes {path} the same folder as one that holds it; remove the link")
         with os.scandir(path) as listing:
-            found = sorted(
-                (e.name, e.is_dir()) for e in listing if not e.name.startswith(".") and e.name not in CLUTTER
-            )
+            found = sorted((e.name, e.is_dir()) for e in listing if not CLUTTER.fullmatch(e.name))
         count += len(found)
         if count > MAX_IMAGES or depth > MAX_DEPTH:
             raise UserError(f"--data: {root} is over the limit of {MAX_IMAGES:,} files, or of {MAX_DEPTH} levels")
@@ -101,10 +102,11 @@ class Sorter:
         """Refuse folders that may as well be splits: they are named like some, or hold the same classes."""
         names = [folder.path.name for folder in folders]
         words = [re.split(r"[^a-z]+", re.sub("([a-z])([A-Z])", r"\1 \2", name).lower()) for name in names]
-        named = {split_of(word) for parts in words for word in parts} - {None}
+        # Such as train_images and test_images; but not train_station and test_tube.
+        stems = Counter(tuple(w for w in parts if not split_of(w)) for parts in words if any(map(split_of, parts)))
         inner = Counter(child.path.name for folder in folders for child in self.inside(folder))
         shared = sorted(name for name, count in inner.items() if count > 1)
-        if len(shared) > 1 or (len(named) > 1 and len(folders) <= 4) or all(map(split_of, names)):
+        if len(shared) > 1 or max(stems.values(), default=0) > 1 or all(map(split_of, names)):
             sign = f"each holds {', '.join(shared[:3])}" if len(shared) > 1 else "they are named like splits"
             raise UserError(
                 f"--data: {', '.join(names[:5])} in {folders[0].path.parent} would be read as the classes, but {sign}. "
@@ -139,9 +141,7 @@ def read_header(file: str) -> Header:
         note = ""
         if getattr(image, "is_animated", False) and image.format != "MPO":
             note = "have several frames, of which the first is read"
-        elif (
-            depth == "8-bit" and any(";16" in str(tile.args) for tile in image.tile) and image.format in ("PNG", "TIFF")
-        ):
+        elif depth == "8-bit" and any(DEEP_TILE.search(str(tile.args)) for tile in image.tile):
             note = DEEP_COLOUR
         return Header(image.size[::-1] if turned else image.size, Image.getmodebase(image.mode) != "L", depth, note)
 
@@ -167,6 +167,13 @@ def decode(file: str, size: tuple[int, int], channels: int) -> tuple[Array, bool
         return np.asarray(image.resize(size, method)).reshape(size[1], size[0], -1), transparent
 
 
+def check_no_folder_twice(files: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for folder in dict.fromkeys(map(os.path.dirname, files)):
+        if (first := seen.setdefault(os.path.realpath(folder), folder)) != folder:
+            raise UserError(f"--data: a link makes {folder} the same folder as {first}; remove the link")
+
+
 def read_folders(root: Folder, options: ImageOptions, notes: list[str]) -> Splits:
     sorter = Sorter()
     classes = sorter.splits(root)
@@ -178,6 +185,10 @@ def read_folders(root: Folder, options: ImageOptions, notes: list[str]) -> Split
         notes.append(
             f"left out, as not an image in a class folder: {example}" + f" and {count - 1:,} like it" * (count > 1)
         )
+    check_no_folder_twice(everything)
+    class_paths = {str(folder.path) for folders in classes.values() for folder in folders}
+    if nested := next((file for file in everything if os.path.dirname(file) not in class_paths), None):
+        notes.append(f"images in folders inside a class's folder are read too, such as {nested}")
     if options.size:  # before any file is opened
         options.check(root.path, len(everything) * options.size**2 * (options.channels or 1))
     kinds: dict[Header, Header] = {}  # one object for each, to keep the memory small
@@ -224,5 +235,5 @@ def to_one_scale(root: Path, images: Array, headers: list[Header]) -> Array:
         if "float" in depths or not 2**14 <= images[deep].max() < 2**16:
             found = " and ".join(sorted(depths))
             raise UserError(f"--data: {root} mixes {found} images, and their common scale is unclear; save them alike")
-        images[deep] /= 257
-    return as_bytes(images)
+        images[deep] = (images[deep] / 257).round()
+    return as_bytes(images, white=2**16 - 1)

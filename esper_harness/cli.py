@@ -128,7 +128,7 @@ def experiment(
     args.machine.claim_process()
     setup = prepare(args, blueprints)
     pool = Pool(setup, args.num_envs, args.num_workers)
-    if pool.num_workers:
+    if pool.num_workers or (setup.task.fingerprint and args.make_task()):
         check_picklable(setup)
     state = pool.sample_state
     if vet:

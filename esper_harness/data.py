@@ -84,12 +84,15 @@ def decode_once(path: Path | None, options: ImageOptions, context: int) -> Path:
         content = pack_images(Path("shapes"), draw_shapes(options), notes)
     elif context:
         content = pack_text(path, readers.read_text(path, options), context)
-    elif arrays := readers.read_arrays(path, options, notes):
+    elif arrays := readers.read_arrays(path, tree.files() if tree else (), options, notes):
         check_one_scale(path, arrays)
         content = pack_images(path, arrays, notes)
     else:
         assert tree is not None
-        content = pack_images(path, class_folders.read_folders(tree, options, notes), notes)
+        splits = class_folders.read_folders(tree, options, notes)
+        if any(split.images.dtype != np.uint8 for split in splits.values()):  # 8-bit files have one scale
+            check_one_scale(path, splits)
+        content = pack_images(path, splits, notes)
         if content["classes"] != sorted(content["classes"]):
             notes.append("the classes are in the order of their numbers; torchvision's ImageFolder puts 10 before 2")
     content |= {"notes": list(map(printable, notes)), "fingerprint": fingerprint(content)}
@@ -109,8 +112,7 @@ def stamp(path: Path | None, tree: class_folders.Folder | None) -> str:
         files = [str(path.parent / name) for name in readers.idx_names(path.parent)]
     hasher = hashlib.sha256()
     for file in files:
-        with readers.reading(file):
-            status = os.stat(file)
+        status = os.stat(file) if os.path.exists(file) else os.lstat(file)  # a link may lead nowhere
         hasher.update(ascii((os.path.abspath(file), status.st_size, status.st_mtime_ns)).encode())
     return hasher.hexdigest()
 
@@ -213,6 +215,9 @@ def pack_images(path: Path, splits: Splits, notes: list[str]) -> dict[str, Any]:
         found = ", ".join(f"{name} {split.images.shape[1:]}" for name, split in splits.items())
         raise UserError(f"--data: the splits of {path} differ in image size or channels: {found}")
     classes, labels = number_classes(path, splits)
+    for name in splits:
+        if absent := len(classes) - len(np.unique(labels[name])):
+            notes.append(f"the {name} split has no image of {absent:,} of the {len(classes):,} classes")
     images = {name: split.images for name, split in splits.items()}
     if all((images["train"][part] == images["train"][0]).all() for part in readers.chunks(images["train"])):
         raise UserError(f"--data: {path} has no variation: all its training images are the same")

@@ -1,9 +1,12 @@
 """A task says what is trained. An environment trains it, one epoch for each of a controller's actions."""
 
 import itertools
+import json
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, fields, is_dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -44,16 +47,25 @@ class Task:
     fingerprint: str | None = None  # names the data. With it, twins are cached; it must change whenever the data does
     guard_early_epochs = True  # whether the governor judges an epoch before it has three to compare it with
 
+    def __getstate__(self) -> Any:
+        """Esper's blueprint tables are read-only views, which pickle refuses."""
+        state: Any = super().__getstate__()
+        parts = state if isinstance(state, tuple) else (state, None)  # the second holds what a class has in slots
+        return tuple(
+            part and {k: dict(v) if isinstance(v, MappingProxyType) else v for k, v in part.items()} for part in parts
+        )
+
     @property
     def name(self) -> str:
         return type(self).__name__.lower()
 
     def build_host(self, number: int) -> nn.Module:
-        raise NotImplementedError
+        """A new host each time; copy a stored one with `copy.deepcopy`."""
+        raise UserError(f"{type(self).__name__} needs a method build_host(number)")
 
     def batches(self, number: int, split: str) -> core.Batches:
         """The batches of "train", "val" or "test". Training asks again whenever it runs out."""
-        raise NotImplementedError
+        raise UserError(f"{type(self).__name__} needs a method batches(number, split)")
 
     def validation(self, number: int, last_epoch: bool) -> core.Batches:
         """What is measured after each epoch."""
@@ -83,13 +95,17 @@ class Task:
 
     def describe(self) -> dict[str, Any]:
         """The plain values that make two runs' tasks the same tasks. They go into the run folder."""
-        return plain_attributes(self) | {"env_id": self.name, "batches": self.steps_per_epoch, "data": self.fingerprint}
+        own = {f"task.{name}": value for name, value in plain_attributes(self).items()}
+        return own | {"env_id": self.name, "batches": self.steps_per_epoch, "data": self.fingerprint}
 
 
 def plain_attributes(thing: Any) -> dict[str, Any]:
-    names = [item.name for item in fields(thing)] if is_dataclass(thing) else vars(thing)
-    values = {name: getattr(thing, name) for name in names}
-    return {name: value for name, value in values.items() if isinstance(value, int | float | str | None)}
+    """Numbers, text and paths, also in containers, as JSON gives them back."""
+    plain = {}
+    for name in [item.name for item in fields(thing)] if is_dataclass(thing) else vars(thing):
+        with suppress(TypeError):  # a tensor, say
+            plain[name] = json.loads(json.dumps(getattr(thing, name), default=os.fspath))
+    return plain
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,6 +220,8 @@ class Environment:
                     self.samples = len(core.all_tensors(batch)[0])
                     self.task.train_step(self, batch)
                     self.steps_done += 1
+        if not self.growth.progress.epoch_steps and not self.scaler.is_enabled():
+            raise UserError(f"the task {self.task.name} made no step: train_step must call env.backward and env.update")
 
     def end_epoch(self) -> State:
         with self.on_device(), self.autocast():

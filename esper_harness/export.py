@@ -149,15 +149,16 @@ def read_state(path: Path, host: nn.Module) -> dict[str, Any]:
 def load_seeds(host: nn.Module, state: dict[str, Any], blueprints: core.Blueprints) -> None:
     """Give `host` a slot for each saved seed, then load everything. A wrapper's prefix, such as DDP's, is dropped."""
     present, modules = {slot.site.path for slot in core.slots_of(host)}, core.own_modules(host)
-    prefix = ""
     for key in [key for key in state if key.endswith(core.RECORD)]:
         site = core.Site.from_dict(core.from_record(state[key])["site"])
         if missing := {site.place.name, site.holder, site.source or ""} - modules.keys():
             raise UserError(f"the saved model has a seed at {min(missing)}, and this host has no such module")
         slot = core.SeedSlot(site, blueprints, core.Rules())
-        prefix = key.removesuffix(f"{slot.site.path}.{core.RECORD}")
         if slot.site.path not in present:
             slot.attach(host)
+    names = host.state_dict().keys()
+    prefixes = sorted({key.removesuffix(name) for name in list(names)[:4] for key in state if key.endswith(name)})
+    prefix = max(prefixes, key=lambda prefix: sum(prefix + name in state for name in names), default="")
     state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
     for group in tied_names(host):  # safetensors holds a tied weight once
         if saved := group & state.keys():

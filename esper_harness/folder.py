@@ -129,7 +129,8 @@ def write_record(folder: Path, args: Experiment, script: Path, environment: dict
         if saved["script"] != script.stem:
             print(f"warning: {saved['script']}.py began {folder}, and {script.name} continues it", file=sys.stderr)
         if changed := [name for name, value in saved["environment"].items() if environment.get(name) != value]:
-            raise UserError(f"--resume: the environment's {changed[0]} is not what it was when {folder} began")
+            hint = ", or the first release misread it" * (changed[0] == "data" and saved["format_version"] == 1)
+            raise UserError(f"--resume: the environment's {changed[0]} is not what it was when {folder} began{hint}")
         if any(settings.get(name, old) != old for name, old in saved["args"].items() if name not in incidental):
             for file in filter(Path.exists, (folder / name for name in RESULTS)):  # they belong to the old settings
                 file.replace(file.with_stem(f"previous_{file.stem}"))

@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import math
+import numbers
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +24,7 @@ from esper_harness.growth import Growth, Measurement, Progress, SlotMeasurement
 from esper_harness.identity import KNOWN_BLUEPRINTS, rules_for
 from esper_harness.metrics import Metric, choose_objective
 from esper_harness.seed_training import SeedRate
-from esper_harness.slot_picking import pick_slots
+from esper_harness.slot_picking import check_batch_first, pick_slots
 from esper_harness.validation_sample import draw_sample, sample_size
 
 __all__ = ["Grower"]
@@ -36,7 +37,7 @@ UNSUPPORTED = (
     ("FSDPModule", f"FSDP: {SHARDED}"),
     ("DTensor", f"DTensor (FSDP or tensor parallelism): {SHARDED}"),
     ("DeepSpeedEngine", "DeepSpeed: it runs the backward pass and the optimiser out of the grower's sight"),
-    ("ScriptModule", "TorchScript: it runs no hooks. Grow the plain module, and script it after detach()"),
+    ("ScriptModule", "TorchScript: it runs no hooks. Grow the plain module, and trace it after detach()"),
 )
 
 
@@ -57,7 +58,7 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, str, Any]:
     return model, prefix, group
 
 
-def check_arguments(validation: core.Batches, epochs: int | None, steps: int | None, numbers: dict[str, Any]) -> None:
+def check_arguments(validation: core.Batches, epochs: int | None, steps: int | None, amounts: dict[str, Any]) -> None:
     if epochs is None and steps is None:
         raise UserError("give the grower epochs, or steps=: it needs to know how long the training is")
     for name, count in (("epochs", epochs), ("steps", steps)):
@@ -65,8 +66,10 @@ def check_arguments(validation: core.Batches, epochs: int | None, steps: int | N
             raise UserError(f"{name} must be at least 1, and whole, not {count}")
     if epochs and steps and epochs > steps:
         raise UserError(f"{epochs} decisions (epochs) do not fit into {steps} steps")
-    for name, number in numbers.items():
-        if not (isinstance(number, int | float) and math.isfinite(number)) or (name == "seed_lr" and number <= 0):
+    for name, number in amounts.items():
+        if not (isinstance(number, numbers.Real | Tensor) and math.isfinite(number)) or (
+            name == "seed_lr" and number <= 0
+        ):
             raise UserError(f"{name} must be a finite number{', above 0' * (name == 'seed_lr')}, not {number!r}")
     with core.random_stream(0):  # a DataLoader draws from the global stream when it starts
         if isinstance(validation, Iterator | Mapping) or next(iter(validation), None) is None:
@@ -75,13 +78,20 @@ def check_arguments(validation: core.Batches, epochs: int | None, steps: int | N
 
 def allow_backward(host: nn.Module, args: Any, output: Any) -> Any:
     """A forward hook for a wholly frozen host, whose loss would have no gradient until a seed is planted."""
-    parts = [core.output_part(output, name) for name in ("logits", "loss")]
-    parts = [part for part in parts if part is not None and part.is_floating_point() and not part.requires_grad]
-    if torch.is_grad_enabled() and parts:
-        for part in parts:
-            part.requires_grad_()  # type: ignore[union-attr]
-        return output.clone() if isinstance(output, Tensor) else output  # a leaf could not be changed in place
-    return output
+    parts = core.all_tensors([output, core.output_part(output, "logits"), core.output_part(output, "loss")])
+    if not torch.is_grad_enabled() or any(part.requires_grad for part in parts):
+        return output
+    for part in parts:
+        if part.is_floating_point() and not isinstance(part, nn.Parameter):
+            part.requires_grad_()
+    return output.clone() if isinstance(output, Tensor) else output  # a leaf could not be changed in place
+
+
+def is_average_of(host: nn.Module, other: nn.Module) -> bool:
+    """Whether a module of the host's class looks like a copy that does not train."""
+    ours, theirs = core.own_parameters(host), core.own_parameters(other)
+    idle = not other.training or not any(p.requires_grad for p in theirs)
+    return idle and [p.shape for p in ours] == [p.shape for p in theirs]
 
 
 class Grower(Growth):
@@ -114,9 +124,9 @@ class Grower(Growth):
         seed: int = 0,
         checkpoint_seeds: bool = False,
     ) -> None:
-        started, numbers = time.perf_counter(), {"rent": rent, "compute_rent": compute_rent}
+        started, amounts = time.perf_counter(), {"rent": rent, "compute_rent": compute_rent}
         check_arguments(
-            validation, epochs, steps, numbers | ({} if seed_lr in (None, "host") else {"seed_lr": seed_lr})
+            validation, epochs, steps, amounts | ({} if seed_lr in (None, "host") else {"seed_lr": seed_lr})
         )
         host, prefix, group = unwrap(host)
         while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):  # Accelerate's or Lightning's
@@ -128,6 +138,8 @@ class Grower(Growth):
             )
         blueprints = getattr(controller, "blueprint_table", BLUEPRINTS) if blueprints is None else blueprints
         device, epochs = next(host.parameters()).device, epochs or min(DECISIONS, steps or 1)
+        with core.random_stream(0):
+            self.example = core.repeat_first(core.unpack(next(iter(validation)), device)[0], 1)
         if steps or validation_samples:
             with core.random_stream(0):
                 size = validation_samples or sample_size(next(iter(validation)), (steps or 0) / epochs)
@@ -137,14 +149,17 @@ class Grower(Growth):
         except (IndexError, KeyError, RuntimeError, TypeError, ValueError, AttributeError) as error:
             problem = f"the model, its loss or its metric fails on the first validation batch with {describe(error)}"
             raise UserError(problem) from error
-        with core.random_stream(0):
-            self.example = core.repeat_first(core.unpack(next(iter(validation)), device)[0], 1)
+        if steps or validation_samples or rules_for(blueprints) != core.Rules():  # the first release let it pass
+            check_batch_first(host, self.example)
         names = [name.removeprefix(prefix) for name in ([slots] if isinstance(slots, str) else slots)]
         names = names or pick_slots(host, self.example, blueprints)
         self.controller, self.memory, self.steps, self.group = controller, None, steps, group
         self.asked: list[State] = []  # the states that the controller has seen
         self.mirrors: list[core.GrownModel] = []
-        self.steps_itself, self.scaled, self.resuming = optimizer is None, False, False
+        self.steps_itself = not hasattr(optimizer, "register_step_post_hook")
+        self.scaled = self.resuming = self.looked_for_averages = False
+        self.changed = False  # whether the model has, since it was measured
+        self.watched: tuple[Tensor, Tensor] | None = None
         self.autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         self.seconds = self.own_seconds = 0.0
         super().__init__(
@@ -154,7 +169,7 @@ class Grower(Growth):
             epochs,
             objective=objective,
             blueprints=blueprints,
-            prices=core.Prices(rent, compute_rent),
+            prices=core.Prices(float(rent), float(compute_rent)),
             seed=self.from_rank_0(seed),
             seed_lr=seed_lr,
             checkpoint_seeds=checkpoint_seeds,
@@ -180,6 +195,7 @@ class Grower(Growth):
             self.follow_slots()
             for slot in self.model.slots:
                 slot.loaded = False
+            self.changed = True
             if not self.progress.acted and not self.resuming:
                 self.governor.take_snapshot()
                 self.state = self.describe()
@@ -208,13 +224,16 @@ class Grower(Growth):
                 "masks or caches: padding and cached generation may change its output. IDENTITY_BLUEPRINTS is safe",
                 stacklevel=3,
             )
+        if self.mirrors or self.looked_for_averages:
+            return
         # An average that was made before this grower has no link to it, so it has to be looked for.
-        mirrored, kind = [mirror.host for mirror in self.mirrors], type(self.model.host)
-        averages = (item.module for item in gc.get_objects() if type(item) is AveragedModel)
-        if any(type(module) is kind and module not in mirrored for module in averages):
+        self.looked_for_averages, host = True, self.model.host
+        modules = [item for item in gc.get_objects() if type(item) in (AveragedModel, type(host)) and item is not host]
+        wrapped = any(type(getattr(item, "module", None)) is type(host) for item in modules)
+        if wrapped or any(type(item) is type(host) and is_average_of(host, item) for item in modules):
             warnings.warn(
-                "an AveragedModel does not get the seeds that are planted after it was made, so its average will be "
-                "wrong. Call grower.mirror(average) once, and it will",
+                "a copy of this model does not get the seeds that are planted after it was made. If it is a moving "
+                "average, such as an AveragedModel, call grower.mirror(average) once, or the average will be wrong",
                 stacklevel=3,
             )
 
@@ -231,9 +250,32 @@ class Grower(Growth):
             self.after_backward(loss, scaler, 1)
             if not self.progress.acted:  # only now, so that between epochs the model is the one that was measured
                 self.act(self.decide())
-        self.scaled = scaler is not None and scaler.is_enabled()
-        if self.steps_itself:
+        self.scaled, self.changed = scaler is not None and scaler.is_enabled(), True
+        if not self.steps_itself and self.host_moved_unseen():
+            self.step_alone()
+        elif self.steps_itself:
             self.update_seeds()
+
+    def host_moved_unseen(self) -> bool:
+        """Whether another optimiser than ours has stepped. Looking costs a sync, so it looks seldom."""
+        passes = self.progress.passes
+        if passes == 1:
+            weight = next((p for p in reversed(self.flops.parameters) if p.grad is not None), None)
+            self.watched = None if weight is None else (weight, weight.detach().flatten()[:256].clone())
+        # SAM and L-BFGS move the weights between the passes of one step.
+        elif self.watched and passes in (4, 16, 64) and not isinstance(self.optimizer, torch.optim.LBFGS):
+            weight, earlier = self.watched
+            return not torch.allclose(weight.detach().flatten()[:256].to(earlier), earlier, 0, 0, equal_nan=True)
+        return False
+
+    def step_alone(self) -> None:
+        warnings.warn(
+            "the optimizer that the grower was given does not step any more, so from now on the seeds step in every "
+            "grower.step. To follow another optimizer, make a new Grower; it takes the seeds over",
+            stacklevel=3,
+        )
+        self.steps_itself = True
+        self.update_seeds()
 
     def update_seeds(self) -> None:
         super().update_seeds()
@@ -246,11 +288,7 @@ class Grower(Growth):
         if self.steps:
             return self.state
         if self.progress.passes and not self.progress.epoch_steps and not self.scaled:
-            warnings.warn(
-                "the grower's optimizer never stepped in this epoch, so from now on seeds step alone", stacklevel=2
-            )
-            self.steps_itself = True
-            self.update_seeds()
+            self.step_alone()
         return self.finish_epoch()
 
     def finish_epoch(self) -> State:
@@ -258,6 +296,7 @@ class Grower(Growth):
             self.act(self.decide())
         started, rollbacks = time.perf_counter(), self.progress.rollbacks
         super().end_epoch()
+        self.changed = False
         if self.progress.rollbacks > rollbacks:
             event = next(event for event in reversed(self.events) if event["event"] == "rollback")
             warnings.warn(f"epoch {self.epoch} was rolled back ({event['cause']}): {event['why']}", stacklevel=3)
@@ -293,8 +332,8 @@ class Grower(Growth):
     def detach(self) -> nn.Module:
         """End the growth, and hand back the host with the seeds that are part of its output. Call it on every rank."""
         self.catch_up()
-        if not self.state.done and self.model.rules.cull_harmful:
-            self.measured = self.measure()
+        if self.changed or not self.state.done:
+            self.measure_again()
             self.cull_harmful()
         for slot in self.model.slots:
             if slot.seed is not None and slot.state.alpha == 0:
@@ -310,7 +349,7 @@ class Grower(Growth):
                     slot.blueprints = {
                         name: KNOWN_BLUEPRINTS[name] for name in slot.blueprints.keys() & KNOWN_BLUEPRINTS
                     }
-        if self.optimizer is not None:
+        if self.step_hook is not None:
             self.step_hook.remove()
         return self.model.host
 

@@ -124,7 +124,8 @@ class Growth:
         self.trainer.follow_slots()
         self.starved: dict[SeedSlot, int] = {}  # new seeds, until their first gradient: the passes without one
         self.progress = Progress()
-        if optimizer is not None:
+        self.step_hook = None
+        if optimizer is not None and hasattr(optimizer, "register_step_post_hook"):
             # Weakly, or the optimiser and this object would keep each other, and the host, in memory.
             stepped = weakref.WeakMethod(self.update_seeds)
             self.step_hook = optimizer.register_step_post_hook(lambda *_: (update := stepped()) and update())
@@ -292,8 +293,9 @@ class Growth:
         """It costs one device sync."""
         progress, slots = self.progress, self.model.slots
         seen, zero = self.model.validate(self.validation, self.objective.tally), torch.zeros((), device=self.device)
-        # Micro-batches' losses add up to their step's, as their gradients do.
-        train_loss = sum(progress.train_losses, zero) / (progress.epoch_steps or len(progress.train_losses) or 1)
+        # Micro-batches' losses add up to their step's, as their gradients do. A NaN that did harm shows elsewhere.
+        losses = torch.stack([zero, *(loss.to(zero) for loss in progress.train_losses)])
+        train_loss = losses.nan_to_num(0.0, 0.0, 0.0).sum() / (progress.epoch_steps or len(progress.train_losses) or 1)
         rms = torch.stack([progress.gradient_rms.get(index, zero).to(zero) for index in range(-1, len(slots))])
         parts = [train_loss, self.governor.weights_sum(), rms, seen.tally, *seen.tally_without, *seen.activations]
         flat = torch.cat([part.to(zero).flatten() for part in parts])
@@ -312,7 +314,7 @@ class Growth:
             contribution = metric - self.objective.points(rest[i], start_loss) if slot.state.alpha > 0 else None
             mean, std, dead_share, source_rms = rest[len(slots) + i]
             found.append(SlotMeasurement(mean, std, dead_share, source_rms, seed_rms[i], contribution))
-        finite = math.isfinite(loss + metric + train + weights)
+        finite = math.isfinite(loss + metric + weights)
         train = train if progress.train_losses else loss
         return Measurement(loss, metric, train, host_rms, finite, tally[1] * ranks, tuple(found))
 
@@ -359,6 +361,9 @@ class Growth:
     def cull_at_the_end(self, slots: list[SeedSlot], finding: str) -> None:
         for slot in slots:
             slot.cull("harmful", f"at the end the model is {finding}")
+        self.measure_again()
+
+    def measure_again(self) -> None:
         self.measured = self.measure()._replace(train_loss=self.measured.train_loss)
         for slot, found in zip(self.model.slots, self.measured.slots, strict=True):
             slot.state = replace(slot.state, contribution_points=found.contribution_points)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 import esper_core as core
 from esper_core import UserError, output_part
@@ -15,7 +16,7 @@ from esper_core import UserError, output_part
 __all__: list[str] = []
 
 Metric = Callable[[Any, Any], Tensor | float]  # (output, labels) -> points, the mean over the batch
-IGNORED = -100
+IGNORED, VOID = -100, 255  # labels that do not count; the second in masks of 0 and 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,16 +121,18 @@ class Accuracy(Objective):
 class BinaryAccuracy(Objective):
     """One output for each label of 0 or 1. It has no level of chance, since such labels are seldom balanced."""
 
-    threshold: float = 0.0  # 0.5 where the outputs are probabilities
+    probabilities: bool = False  # whether the outputs have been through a sigmoid
     name = "binary accuracy"
 
     def default_loss(self, output: Any, labels: Tensor) -> Tensor:
-        logits, counts = logits_of(output).flatten().float(), labels.flatten() != IGNORED
-        return F.binary_cross_entropy_with_logits(logits[counts], labels.flatten()[counts].float())
+        counts = (labels.flatten() == 0) | (labels.flatten() == 1)
+        outputs = logits_of(output).flatten()[counts].float()
+        logits = outputs.logit(1e-7) if self.probabilities else outputs
+        return F.binary_cross_entropy_with_logits(logits, labels.flatten()[counts].float())
 
     def sums(self, output: Any, labels: Tensor) -> list[Tensor | float]:
-        labels = labels.flatten().long()
-        return [(labels != IGNORED).sum(), ((logits_of(output).flatten() > self.threshold).long() == labels).sum()]
+        labels, answers = labels.flatten().long(), logits_of(output).flatten() > 0.5 * self.probabilities
+        return [((labels == 0) | (labels == 1)).sum(), (answers.long() == labels).sum()]
 
     def points(self, tally: Sequence[float], start_loss: float) -> float:
         return 100 * tally[2] / tally[1]
@@ -177,26 +180,38 @@ def for_classes(base: Objective, output: Any, labels: Tensor, axis: int) -> Obje
     return readings[abs(gaps[1]) < abs(gaps[0])]
 
 
+class SigmoidWatch(TorchFunctionMode):
+    """Notes every tensor that is known to hold probabilities: a sigmoid made it, or a loss took it as such."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[Tensor] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if getattr(function, "__name__", "") in ("sigmoid", "sigmoid_", "special_expit", "binary_cross_entropy"):
+            self.seen.append(args[0] if function is F.binary_cross_entropy else result)
+        return result
+
+    def holds_probabilities(self, x: Tensor) -> bool:
+        return any(torch.equal(p.flatten().float().sort()[0], x.flatten().float().sort()[0]) for p in self.seen)
+
+
 def for_one_label_each(base: Objective, output: Any, labels: Tensor, batches: core.Batches) -> Objective:
-    """As many labels as outputs: rows of class probabilities, yes-or-no answers, or a regression's targets."""
-    logits, cpu = logits_of(output), torch.device("cpu")
-    binary, distributions = True, labels.ndim == 2 and labels.shape[1] > 1 and labels.is_floating_point()
-    for y in (core.unpack(batch, cpu)[1].float() for batch in batches):
-        binary &= bool(((y == 0) | (y == 1) | (y == IGNORED)).all())
-        distributions = distributions and bool((y >= 0).all() and ((y.sum(1) - 1).abs() < 1e-3).all())
+    """As many labels as outputs: class probabilities, yes-or-no answers, or a regression's targets."""
+    axis = 1 if labels.ndim > 3 else -1
+    binary, distributions = True, labels.ndim > 1 and labels.shape[axis] > 1 and labels.is_floating_point()
+    for y in (core.unpack(batch, torch.device("cpu"))[1].float() for batch in batches):
+        binary &= bool(torch.isin(y, torch.tensor([0, 1, IGNORED, VOID if y.ndim > 2 else 0])).all())
+        distributions = distributions and bool((y >= 0).all() and ((y.sum(axis) - 1).abs() < 1e-3).all())
         if not (binary or distributions):
             break
     if distributions:
-        return Accuracy(base.loss_function, labels.shape[1])
-    if not binary:
-        columns = labels.float().reshape(-1, labels.shape[1] if labels.ndim == 2 else 1)
-        return RSquared(base.loss_function, tuple(columns.mean(0).tolist()))
-    if base.loss_function and bool(((logits >= 0) & (logits <= 1)).all()):
-        as_logits, loss = BinaryAccuracy().default_loss(output, labels), base.loss(output, labels).mean()
-        p, y = logits.flatten().float(), labels.flatten().float().clamp(min=0)
-        if min(abs(loss - F.binary_cross_entropy(p, y)), abs(loss - F.mse_loss(p, y))) < abs(loss - as_logits):
-            return BinaryAccuracy(base.loss_function, threshold=0.5)
-    return BinaryAccuracy(base.loss_function)
+        return Accuracy(base.loss_function, labels.shape[axis], axis)
+    if binary:
+        return BinaryAccuracy(base.loss_function)
+    columns = labels.float().reshape(-1, labels.shape[1] if labels.ndim == 2 else 1)
+    return RSquared(base.loss_function, tuple(columns.mean(0).tolist()))
 
 
 def by_shape(base: Objective, output: Any, labels: Any, batches: core.Batches) -> Objective:
@@ -205,12 +220,12 @@ def by_shape(base: Objective, output: Any, labels: Any, batches: core.Batches) -
         return base
     if labels.numel() == logits.numel() and labels.squeeze().shape == logits.squeeze().shape:
         return for_one_label_each(base, output, labels, batches)
-    if labels.is_floating_point() and not bool((labels == labels.round()).all()):
-        return base
     # Where both would fit: tokens have their classes last, and images first, as torch's losses take them.
     for axis in ((-1, 1) if logits.ndim < 4 else (1, -1)) if logits.ndim > 1 else ():
         if labels.squeeze().shape == logits.select(axis, 0).squeeze().shape:
-            return for_classes(base, output, labels, axis)
+            classes = torch.arange(logits.shape[axis], device=labels.device)
+            if not labels.is_floating_point() or bool(torch.isin(labels, classes).all()):
+                return for_classes(base, output, labels, axis)
     return base
 
 
@@ -221,8 +236,13 @@ def choose_objective(
     """From the host's output for the first batch, and from the labels."""
     with core.inspecting(host):
         inputs, labels = core.unpack(next(iter(batches)), next(host.parameters()).device)
-        output = core.call_host(host, inputs)
+        with SigmoidWatch() as watch:
+            output = core.call_host(host, inputs)
+            if loss_function is not None:
+                loss_function(output, labels)
         objective = by_shape(Objective(loss_function), output, labels, batches)
+        if isinstance(objective, BinaryAccuracy):
+            objective = replace(objective, probabilities=watch.holds_probabilities(logits_of(output)))
         if metric is not None:
             objective = OwnMetric(base=objective, metric=metric)
         tally = objective.tally(output, labels).tolist()

@@ -7,10 +7,13 @@ import textwrap
 from dataclasses import asdict, replace
 from typing import Any
 
+import torch
+
 import esper_core as core
 from esper_core import UserError
 from esper_harness.builtin_tasks import task_from_flags
 from esper_harness.env import Setup, Task, plain_attributes
+from esper_harness.errors import describe
 from esper_harness.files import digest
 from esper_harness.folder import read_record, resumed_folder
 from esper_harness.identity import rules_for
@@ -22,7 +25,10 @@ __all__: list[str] = []
 
 def prepare(args: Experiment, blueprints: core.Blueprints = core.BLUEPRINTS) -> Setup:
     """Decode the data and find the slots, so that a mistake shows before any long work."""
-    task = args.make_task() or task_from_flags(args)
+    own = args.make_task()
+    if own is not None and not isinstance(own, Task):
+        raise UserError(f"make_task must return an instance of a Task, not {own!r}")
+    task = own or task_from_flags(args)
     blueprints = task.blueprints if blueprints is core.BLUEPRINTS else blueprints
     for name, blueprint in blueprints.items():
         named = isinstance(blueprint, core.Branch) or name.startswith(("cnn.", "transformer."))
@@ -31,11 +37,41 @@ def prepare(args: Experiment, blueprints: core.Blueprints = core.BLUEPRINTS) -> 
     given = {name: value for name, value in asdict(args.lifecycle).items() if value is not None}
     rules = replace(task.rules or rules_for(blueprints), **given)
     setup = Setup(task, args.epochs, (), dict(blueprints), rules, args.make_prices(), args.machine)
+    if own is not None:
+        check_own_task(setup)
     host, example, slots = setup.build_host(0), setup.example(), args.slots or task.slots
     if not slots and (folder := resumed_folder(args)):  # another release may have picked others
         slots = read_record(folder)["environment"]["slots"]
     sites = core.probe(host, slots or pick_slots(host, example, blueprints), example)
     return replace(setup, slots=tuple(site.place.name for site in sites))
+
+
+def check_own_task(setup: Setup) -> None:
+    """A score is a difference from a twin, so one task number has to give one host and one stream of batches."""
+    task = setup.task
+    if isinstance(task.slots, str) or task.steps_per_epoch < 1:
+        raise UserError(f"the task {task.name} needs a tuple of names as its slots, and steps_per_epoch of 1 or more")
+
+    def instance() -> tuple[torch.nn.Module, list[Any]]:
+        host, batch = setup.build_host(0), next(setup.batches(0, "train"))
+        inputs, labels = core.unpack(batch, setup.machine.device)
+        with core.inspecting(host):
+            task.loss(core.call_host(host, inputs), labels)
+        return host, [host.state_dict(), batch, setup.validation(0)]
+
+    try:
+        (host, first), (other, second) = instance(), instance()
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise UserError(f"the task {task.name} fails on its first batch with {describe(error)}") from error
+    if {p.data_ptr() for p in host.parameters()} & {p.data_ptr() for p in other.parameters() if p.requires_grad}:
+        raise UserError(f"the task {task.name} hands out the same weights twice; build_host must return a new host")
+    for what, ours, theirs in zip(("hosts", "batches", "validation batches"), first, second, strict=True):
+        pairs = zip(core.all_tensors(ours), core.all_tensors(theirs), strict=False)
+        if not all(a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in pairs):
+            raise UserError(
+                f"the task {task.name} gives different {what} for one task number. Draw them from torch's own random "
+                "stream, or from a generator that is seeded with that number"
+            )
 
 
 def check_picklable(setup: Setup) -> None:

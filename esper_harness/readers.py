@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import itertools
 import math
 import os
 import pickle
@@ -10,7 +11,7 @@ import struct
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -129,8 +130,20 @@ def read_text(path: Path, options: ImageOptions) -> Array:
     return np.frombuffer(raw, np.uint8)
 
 
-def read_arrays(path: Path, options: ImageOptions, notes: list[str]) -> Splits | None:
-    """None for a folder that has neither IDX files nor CIFAR-10 batches."""
+def read_arrays(path: Path, files: Iterable[str], options: ImageOptions, notes: list[str]) -> Splits | None:
+    """None for a folder that has neither IDX files nor CIFAR-10 batches. `files` is all that a folder holds."""
+    if (splits := find_arrays(path, files, options, notes)) is None:
+        return None
+    if all(x.shape[3] in (2, 4) for x, _, _ in splits.values()):
+        opaque = all(x[..., -1].min() == x[..., -1].max() for x, _, _ in splits.values())
+        if opaque or options.channels:
+            splits = {name: split._replace(images=split.images[..., :-1]) for name, split in splits.items()}
+        if not opaque:
+            notes.append("the last band varies; it is " + ("dropped" if options.channels else "kept as a channel"))
+    return {name: split._replace(images=resize(str(path), split.images, options)) for name, split in splits.items()}
+
+
+def find_arrays(path: Path, files: Iterable[str], options: ImageOptions, notes: list[str]) -> Splits | None:
     if path.suffix.lower() == ".npz" and path.is_file():
         return read_npz(path, options, notes)
     if IDX_NAME.fullmatch(path.name):
@@ -144,10 +157,20 @@ def read_arrays(path: Path, options: ImageOptions, notes: list[str]) -> Splits |
         idx = [f for f in candidates if f.is_dir() and any(map(IDX_NAME.fullmatch, idx_names(f)))]
         cifar = [f for f in candidates if (f / "data_batch_1").is_file()]
         if len(idx + cifar) > 1:
-            raise UserError(f"--data: {path} holds several data sets ({', '.join(map(str, idx + cifar))}); name one")
+            advice = "name one or, if they are splits of one, put their files into one folder"
+            raise UserError(f"--data: {path} holds several data sets ({', '.join(map(str, idx + cifar))}); {advice}")
         if idx or cifar:
+            unread = [file for file in map(Path, files) if looks_like_data(file, (idx + cifar)[0])]
+            if unread:
+                notes.append(f"only {(idx + cifar)[0]} is read. Left out: {unread[0]}, and {len(unread) - 1:,} more")
             return read_idx(idx[0], options) if idx else read_cifar(cifar[0], options)
     return None
+
+
+def looks_like_data(file: Path, read_folder: Path) -> bool:
+    if "ubyte" in file.name.lower():
+        return file.parent != read_folder or not IDX_NAME.fullmatch(file.name)
+    return file.suffix.lower() in Image.registered_extensions()
 
 
 def idx_names(folder: Path) -> list[str]:
@@ -159,13 +182,13 @@ def chunks(images: Array) -> list[slice]:
     return [slice(first, first + step) for first in range(0, len(images), step)]
 
 
-def as_bytes(images: Array) -> Array:
-    """Bytes, if these are whole pixel values on a scale of 1, 255 or 65,535. Otherwise the same values, as float32."""
+def as_bytes(images: Array, white: int = 255) -> Array:
+    """Bytes, if these are 8-bit pixel values on a scale of 1, 255 or `white`. Otherwise the same values, as float32."""
     if images.dtype == np.uint8:
         return images
     low, high = float(images.min()), float(images.max())
-    factor = 255 if high <= 1 else 1 if high <= 255 else 1 / 257
-    if low >= 0 and high <= 65535:
+    factor = 255 if high <= 1 else 1 if high <= 255 else 255 / white
+    if low >= 0 and high <= white:
         pixels = np.empty(images.shape, np.uint8)
         for part in chunks(images):
             scaled = images[part].astype(np.float32) * np.float32(factor)
@@ -210,7 +233,7 @@ def numbered(source: str, labels: Array, count: int) -> tuple[Array, list[str]]:
 
 
 def conform(source: str, images: Array, labels: Array, options: ImageOptions) -> Split:
-    """Channels last, bytes where the values are whole pixels, and the size that was asked for."""
+    """Channels last, and bytes where the values are whole pixels."""
     images = channels_last(source, images)
     if len(images) > MAX_IMAGES:
         raise UserError(f"{source}: {len(images):,} images are over the limit of {MAX_IMAGES:,}")
@@ -218,10 +241,7 @@ def conform(source: str, images: Array, labels: Array, options: ImageOptions) ->
     if not math.isfinite(float(images.max()) - float(images.min())):
         raise UserError(f"{source}: some pixels are NaN or infinite")
     options.check(Path(source), images.size * (1 if images.dtype == np.uint8 else min(4, 2 * images.itemsize)))
-    images = as_bytes(images)
-    if images.shape[3] in (2, 4) and images[..., -1].min() == images[..., -1].max():
-        images = images[..., :-1]  # an opaque alpha channel; a band that varies is data
-    return Split(resize(source, images, options), indices, names)
+    return Split(as_bytes(images), indices, names)
 
 
 def resize(source: str, images: Array, options: ImageOptions) -> Array:
@@ -229,8 +249,6 @@ def resize(source: str, images: Array, options: ImageOptions) -> Array:
     channels = options.channels or images.shape[3]
     if (*size, channels) == images.shape[1:]:
         return images
-    if channels != images.shape[3] and images.shape[3] in (2, 4):
-        raise UserError(f"{source}: --host-channels cannot tell which of these {images.shape[3]} bands to keep")
     options.check(Path(source), len(images) * math.prod(size) * channels * images.itemsize)
     resized = np.empty((len(images), *size, channels), images.dtype)
     for part in chunks(images if images[0].size > resized[0].size else resized):
@@ -255,9 +273,16 @@ def pair_up(path: Path, found: dict[tuple[str, str], list[Any]]) -> dict[str, tu
 
 def read_npz(path: Path, options: ImageOptions, notes: list[str]) -> Splits:
     with reading(path), zipfile.ZipFile(path) as archive:
-        members = {name.removesuffix(".npy"): name for name in archive.namelist()}
-        pairs = pair_up(path, npz_roles(path, list(members), notes))
-        options.check(path, sum(npy_bytes(path, archive, members[key]) for pair in pairs.values() for key in pair))
+        members = {name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")}
+        headers = {key: npy_header(archive, name) for key, name in members.items()}
+        pairs = pair_up(path, npz_roles(path, {key: shape for key, (shape, _) in headers.items()}, notes))
+        used = {key: headers[key] for pair in pairs.values() for key in pair}
+        for key in (key for key, (_, dtype) in used.items() if dtype.hasobject):
+            raise UserError(
+                f"{path}: {key} holds Python objects, which only unpickling could read. "
+                "Save labels with .astype(str), and images of one size with np.stack"
+            )
+        options.check(path, sum(math.prod(shape) * dtype.itemsize for shape, dtype in used.values()))
 
         def load(key: str) -> Array:
             with archive.open(members[key]) as file:
@@ -266,11 +291,11 @@ def read_npz(path: Path, options: ImageOptions, notes: list[str]) -> Splits:
         return {split: conform(f"{path} ({x})", load(x), load(y), options) for split, (x, y) in pairs.items()}
 
 
-def npz_roles(path: Path, keys: list[str], notes: list[str]) -> dict[tuple[str, str], list[Any]]:
+def npz_roles(path: Path, shapes: dict[str, tuple[int, ...]], notes: list[str]) -> dict[tuple[str, str], list[Any]]:
     """The arrays that may be each split's images, and its labels."""
     found: dict[tuple[str, str], list[Any]] = {}
     others: dict[str, list[str]] = {}
-    for key in keys:
+    for key in shapes:
         words = re.split(r"[-_ ]", {"arr_0": "x", "arr_1": "y"}.get(key, key).lower())
         rest = [word for word in words if not split_of(word)]
         if len(rest) == 1 and rest[0] in IMAGE_WORDS + LABEL_WORDS:
@@ -279,29 +304,25 @@ def npz_roles(path: Path, keys: list[str], notes: list[str]) -> dict[tuple[str, 
         else:
             others[key] = words
     expected = "expected arrays x and y, or x_train, y_train, x_val, y_val, x_test and y_test"
-    if not found or "arr_2" in keys:
-        raise UserError(f"{path}: {expected}; found {keys}")
-    images, labels = ([key for key in others if set(others[key]) & set(words)] for words in (IMAGE_WORDS, LABEL_WORDS))
-    if images and labels:
-        raise UserError(f"{path}: {images[0]} and {labels[0]} look like a split, but not which one; {expected}")
+    if not found or "arr_2" in shapes:
+        raise UserError(f"{path}: {expected}; found {list(shapes)}")
+    for x, y in itertools.permutations(others, 2):
+        named = set(others[x]) & set(IMAGE_WORDS) and set(others[y]) & set(LABEL_WORDS)
+        if named and len(shapes[x]) > 2 and shapes[x][0] > 1 and shapes[x][:1] == shapes[y][:1]:
+            raise UserError(f"{path}: {x} and {y} look like a split, but not which one; {expected}")
     if others:
         notes.append(f"left out the arrays {', '.join(others)}")
     return found
 
 
-def npy_bytes(path: Path, archive: zipfile.ZipFile, name: str) -> int:
-    """From the array's header, before any memory is set aside for it."""
+def npy_header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """An array's shape and type, before any memory is set aside for it."""
     with archive.open(name) as file:
         old = np.lib.format.read_magic(file) == (1, 0)
         shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
-    if dtype.hasobject:
-        raise UserError(
-            f"{path}: {name.removesuffix('.npy')} holds Python objects, which only unpickling could read. "
-            "Save labels with .astype(str), and images of one size with np.stack"
-        )
-    if (size := math.prod(shape) * dtype.itemsize) > archive.getinfo(name).file_size:
+    if not dtype.hasobject and (size := math.prod(shape) * dtype.itemsize) > archive.getinfo(name).file_size:
         raise ValueError(f"the header of {name} promises {size:,} bytes, which is more than follows")
-    return size
+    return shape, dtype
 
 
 def read_idx(folder: Path, options: ImageOptions) -> Splits:

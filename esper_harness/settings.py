@@ -4,6 +4,7 @@ import math
 import os
 import types
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import (
@@ -21,7 +22,7 @@ from typing import (
 
 import tyro
 
-from esper_core import NotNegative, Prices, Range, UserError
+from esper_core import NotNegative, Prices, Range, Usage, UserError
 from esper_harness.machine import Machine
 
 if TYPE_CHECKING:
@@ -204,12 +205,18 @@ class Experiment:
                 yield from group.idle_flags()
         if (self.num_workers or 0) > self.num_envs:
             yield "num_workers", "beyond --num-envs"
-        if self.make_task() is not None:
-            yield f"env_id data host {flag_names(self.training)}", "in a script with a task of its own"
-        prices = self.make_prices()
+        if self.lifecycle.training_epochs == 0 and self.lifecycle.min_gradient_ratio == 0:
+            yield "incubation_steps", "where no seed incubates"
+        if (task := self.make_task()) is not None:
+            unset = replace(self, env_id="shapes", data=None, host=None, training=HostTraining())
+            with suppress(Exception):  # then the task needs those flags
+                if (other := unset.make_task()) and other.describe() == task.describe():
+                    yield f"env_id data host {flag_names(self.training)}", "in a script whose own task does not read it"
+        usage = Usage(2, 1, 2, 1, 2, 1)
         for name in ("rent", "compute_rent"):
-            if getattr(prices, name) != getattr(self, name):
-                yield name, "in a script that sets this price itself"
+            dearer = replace(self, **{name: getattr(self, name) + 1})  # type: ignore[arg-type]
+            if dearer.make_prices().charge(usage) == self.make_prices().charge(usage):
+                yield name, "in a script whose own prices do not use it"
 
     def check(self) -> None:
         """Refuse impossible flags. A script extends this for its own."""

@@ -88,6 +88,21 @@ class Outline:
         return self.in_order(max(repeated, key=lambda names: sum(map(self.size, names)), default=[]))
 
 
+def check_batch_first(host: nn.Module, example: core.Inputs) -> None:
+    """Esper takes an input's first axis for the batch. A recurrent or attention layer shows where that is wrong."""
+    for call in core.trace(host, example):
+        if (
+            isinstance(call.module, nn.RNNBase | nn.MultiheadAttention)
+            and call.input is not None
+            and call.input.ndim == 3
+        ):
+            if call.input_batch_axis == int(call.module.batch_first):
+                raise UserError(
+                    f"{call.name} takes the first axis of the model's input for time. Give the model batches with "
+                    "their samples along the first axis, and transpose them in its forward"
+                )
+
+
 def pick_slots(host: nn.Module, example: core.Inputs, blueprints: core.Blueprints = core.BLUEPRINTS) -> list[str]:
     """Evenly spread among the model's repeated blocks or, if it has none, the ends of its layers.
 

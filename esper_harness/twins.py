@@ -3,6 +3,7 @@
 import inspect
 import io
 import json
+import pickle
 import sys
 from contextlib import suppress
 from dataclasses import replace
@@ -140,6 +141,8 @@ def twin_key(setup: Setup, number: int, split: str) -> str:
     hardware = torch.cuda.get_device_name() if on_gpu else torch.backends.cpu.get_cpu_capability()
     machine = setup.machine, hardware, str(torch.__version__), setup.slots if setup.machine.compile else ()
     task = setup.task.describe(), [t.requires_grad for t in tensors], repr(host), setup.epochs
+    if not isinstance(setup.task, BuiltInTask):  # it may have attributes that are no plain values
+        code.append(pickle.dumps(setup.task))
     return digest(number, split, task, machine, *code, *weights)
 
 

@@ -164,6 +164,10 @@ class Command:
         (lambda: npz(x=GREY / 127.5 - 1, y=LABELS, x_test=GREY + 0.3, y_test=LABELS), "differ in pixel scale"),
         (lambda: npz(x=GREY / 128 - 1, y=LABELS, x_test=GREY / 256, y_test=LABELS), "differ in pixel scale"),
         (lambda: npz(x=GREY, y=LABELS, x_test=GREY / 256, y_test=LABELS), "differ in pixel scale"),
+        (
+            lambda: [folders(f"d/{s}", lambda x, i, f=f: deep(x, f)) for s, f in (("train", 200), ("test", 1))] and "d",
+            "pixel scale",
+        ),
         (lambda: npz(x=GREY[[3] * 30], y=LABELS), "no variation"),
         (lambda: folders("d", lambda image, i: image.point(lambda _: 7)), "no variation"),
         (lambda: (folders("d/learn"), folders("d/check")) and "d", "check, learn in d would be read as the classes"),
@@ -247,7 +251,7 @@ def save_as_folders(root, splits, data):
 
 def save_as_npz(file, splits, data):
     opaque = np.full((6, 7, 5), 255, np.uint8)
-    scales = [lambda x: x, lambda x: x / 255, lambda x: x.astype(">i4"), lambda x: x.astype(np.uint16) * 257]
+    scales = [lambda x: x, lambda x: x / 255, lambda x: x.astype(">i4")]
     layouts = [lambda x: x, lambda x: x[:, None], np.asfortranarray, lambda x: np.stack([x, x.max() + 0 * opaque], -1)]
     words = np.array(NAMES)
     spellings = [
@@ -288,8 +292,25 @@ def test_deep_images_keep_their_levels_and_bands_that_vary_are_kept():
     assert torch.equal(twelve.tensors["train_x"], 16.0 * load(folders("clean")).tensors["train_x"])
     bands = np.random.default_rng(0).normal(size=(30, 8, 8, 4))
     assert load(npz(x=bands, y=LABELS)).shape == (4, 8, 8)
-    with pytest.raises(UserError, match="which of these 4 bands"):
-        load("clean.npz", channels=3)
+    assert torch.equal(load("clean.npz", channels=3).tensors["val_x"], load("clean.npz").tensors["val_x"][..., :3])
+    opaque = np.concatenate([COLOUR, 0 * COLOUR[..., :1] + 255], -1)
+    assert load(npz(x=opaque - np.eye(8, 4, dtype=np.uint8), y=LABELS, x_test=opaque, y_test=LABELS)).shape == (4, 8, 8)
+
+
+def test_what_is_no_part_of_the_data_does_not_get_it_refused():
+    clean = load(folders("clean", classes=("a", "b", "c"))).fingerprint
+    folders("d", classes=("cat", "test_tube", "train_station"))
+    for clutter in ("d/__backup", "d/cat/@eaDir"):
+        folders(clutter)
+    Path("d/logs/1").mkdir(parents=True)
+    Path("d/logs/latest").symlink_to("1")
+    Path("d/README.md").symlink_to("nowhere")
+    assert load("d").fingerprint == clean
+    read = load(npz(x=GREY, y=LABELS, image_ids=np.arange(30), label_names=np.array(["a"], object), x_mean=GREY[:1]))
+    assert read.notes[0] == "left out the arrays image_ids, label_names, x_mean"
+    assert "the test split has no image of 2" in load(npz(x=GREY, y=LABELS, x_test=GREY, y_test=0 * LABELS)).notes[0]
+    Path(idx("mnist"), "t10k-images-idx3-ubyte (1).gz").touch()
+    assert "Left out: mnist/t10k" in load("mnist").notes[0]
 
 
 def test_a_run_says_what_it_found_and_what_it_left_out_also_from_the_cache(capsys):

@@ -10,6 +10,7 @@ import torch
 from helpers import ROOT, SAMPLES, Garden, rows, run
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from torch import nn
 
 import compare_runs
 import heuristic_baseline as baselines
@@ -19,10 +20,11 @@ from esper_harness import checkpoint
 from esper_harness.checkpoint import load_checkpoint, save_checkpoint
 from esper_harness.export import load_grown
 from esper_harness.features import observe
+from esper_harness.grower import Grower
 from esper_harness.policy import AgentController
 from esper_harness.recording import load_transitions, read_recording
 
-V1 = SAMPLES / "v1"
+V1, V2 = SAMPLES / "v1", SAMPLES / "v2"
 
 
 def test_a_version_1_run_folder_resumes_compares_and_evaluates():
@@ -52,6 +54,29 @@ def test_a_version_1_recording_loads():
     data = load_transitions([V1 / "recording.jsonl.gz"], observe)
     assert data.actions.shape == (4, 2, 4)
     assert data.actions[0, :, 0].tolist() == [Op.GERMINATE] * 2
+
+
+def test_the_version_2_run_folder_export_and_recording_open():
+    shutil.copytree(V2 / "run", "run")
+    run(compare_runs, "run", tiny=False)
+    run(ppo, "--resume run --total-timesteps 48 --record None --export None --eval-episodes 0", tiny=False)
+    assert load_checkpoint("run")["step"] == 48
+    program, x = torch.export.load(V2 / "model.pt2").module(), torch.randn(3, 1, 14, 14)
+    assert torch.allclose(program(x), load_grown(V2 / "model.pt2").eval()(x), atol=1e-4)
+    assert all(episode.states[-1].train_flops > 0 for episode in read_recording(V2 / "recording.jsonl.gz"))
+
+
+def test_a_version_2_state_dict_and_a_growers_state_open():
+    def fresh():
+        return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 2))
+
+    saved, host = torch.load(V2 / "own_loop.pt", weights_only=True), fresh()
+    assert torch.allclose(load_grown(saved["model"], fresh())(saved["x"]), saved["output"], atol=1e-6)
+    data, controller = [(saved["x"], torch.arange(16) % 2)], baselines.Everywhere("identity.bypass_low_rank")
+    grower = Grower(host, torch.optim.AdamW(host.parameters()), data, 6, controller)
+    grower.load_state_dict(saved["grower"])
+    host.load_state_dict(saved["model"])
+    assert torch.allclose(host(saved["x"]), saved["output"], atol=1e-6) and grower.end_epoch().epoch == 4
 
 
 def test_a_checkpoint_is_plain_data_that_torch_loads_safely():

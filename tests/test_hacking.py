@@ -92,7 +92,7 @@ def test_the_task_example_is_a_regression_on_identity_seeds_and_a_grower_takes_i
     example("custom_task.py", monkeypatch, TINY, TINY_PPO, "--noise 0.2 --run-dir run --export model.pt2")
     printed = capsys.readouterr()
     assert "score = 100 x R squared" in printed.out and "--host-batches has no effect" in printed.err
-    assert read_record(Path("run"))["environment"]["noise"] == 0.2
+    assert read_record(Path("run"))["environment"]["task.noise"] == 0.2
     assert torch.export.load("model.pt2").module()(torch.zeros(5, 4)).shape == (5, 1)
     grower = Garden(controller=ppo.load_controller("run")).grower
     assert [blueprint.name for blueprint in grower.state.blueprints] == list(IDENTITY_BLUEPRINTS)

@@ -123,7 +123,15 @@ def test_at_the_end_a_loss_within_the_noise_is_borne_unless_the_seeds_together_d
         host = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1), nn.Linear(1, 1)).requires_grad_(False)
         for layer, bias in zip(host, (host_error, 0, 0), strict=True):
             layer.weight.fill_(1), layer.bias.fill_(bias)
-        grower = Grower(host, None, [(x, y)], 2, slots=["0", "1"], blueprints=IDENTITY_BLUEPRINTS, rules=replace(IDENTITY_RULES, max_growth=99))
+        grower = Grower(
+            host,
+            None,
+            [(x, y)],
+            2,
+            slots=["0", "1"],
+            blueprints=IDENTITY_BLUEPRINTS,
+            rules=replace(IDENTITY_RULES, max_growth=99),
+        )
         for i, shift in enumerate((-host_error, 0.01)):  # the second seed costs 2 answers of 400
             grower.act(planting(grower.state, i, "identity.low_rank"))
             slot = grower.model.slots[i]

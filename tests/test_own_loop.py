@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from types import SimpleNamespace
 
 import onnxruntime
 import own_loops
@@ -243,11 +244,17 @@ def test_a_closure_and_an_optimiser_that_never_steps_still_train_the_seed():
     assert not torch.equal(before, loop.weights())
     loop = Loop()
     loop.optimizer = torch.optim.AdamW(core.own_parameters(loop.host), 0.01)  # not the one that the grower knows
-    with pytest.warns(UserWarning, match="never stepped"):
-        assert loop.epochs(5) > 85
+    with pytest.warns(UserWarning, match="does not step any more"):
+        loop.steps(4)
+    assert loop.epochs(5) > 85
+    loop = Loop()
+    loop.optimizer = SimpleNamespace(step=list, zero_grad=loop.host.zero_grad)  # the host never moves
+    with pytest.warns(UserWarning, match="does not step any more"):
+        assert loop.epochs(8) > 85
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.filterwarnings("ignore:a copy of this model")
 def test_half_precision_and_eval_mode_hosts_train_float32_seeds(seed):
     assert (loop := Loop(seed, linear().bfloat16().eval(), x=X.bfloat16())).epochs(7) > 85
     assert loop.weights().dtype == torch.float32
@@ -514,6 +521,8 @@ PIXELS = [[[0, 1], [1, 1]], [[0, 0], [0, 1]]]
         (one_hot(PIXELS, 2).movedim(-1, 1), T([[[0, 1], [1, 1]], [[0, 0], [1, 1]]]), {}, "accuracy", 87.5),
         (T([[2.0], [-1.0], [0.3], [0.2]]), T([1, 0, 0, 1]), {}, "binary accuracy", 75),
         (T([0.9, 0.2, 0.3, 0.7]), T([1.0, 0, 0, 1]), {"loss_function": nn.BCELoss()}, "binary accuracy", 100),
+        (one_hot(PIXELS, 2).movedim(-1, 1), one_hot(PIXELS, 2).movedim(-1, 1) / 4, {}, "accuracy", 100),
+        (T([[[1.0, -1], [1, 1]]] * 2), T([[[1, 1], [255, 255]]] * 2), {}, "binary accuracy", 50),
         (T([[1.0, 1], [-1, 1]]), T([[1.0, 1], [0, 0]]), {}, "binary accuracy", 75),
         (T([[1001.0], [1002], [1003], [1005]]), T([1001.0, 1002, 1003, 1004]), {}, "100 x R squared", 80),
         (T([[0.0, 10], [2, 13]]), T([[0.0, 10], [2, 14]]), {"loss_function": nn.L1Loss()}, "100 x R squared", 90),
@@ -592,3 +601,78 @@ def test_a_padded_encoder_grows_with_attentions_fast_path_on():
     assert loop.epochs(1) == 100 and not any(
         "conv" in name or "attention" in name for name, _ in loop.grower.model.sizes[1]
     )
+
+
+@pytest.mark.parametrize("loss", [None, lambda p, y: 1 - (p * y).sum() / (p + y).sum()], ids=["default", "dice"])
+def test_outputs_that_went_through_a_sigmoid_are_cut_at_a_half(loss):
+    host = Given(torch.sigmoid)
+    batches = [(T([0.2, -0.2, 3.0, -3.0]), T([1.0, 0, 1, 0]))]
+    assert (
+        Grower(
+            host, torch.optim.SGD(host.parameters()), batches, 2, slots=["body"], loss_function=loss
+        ).state.val_accuracy
+        == 100
+    )
+
+
+class Reader(nn.Module):
+    def __init__(self, batch_first=True):
+        super().__init__()
+        self.embed, self.rnn, self.head = nn.Embedding(4, 6), nn.LSTM(6, 8, batch_first=batch_first), nn.Linear(8, 4)
+
+    def forward(self, x, table=None):
+        return {"out": self.head(self.rnn(self.embed(x))[0] * (1 if table is None else table.trace()))}
+
+
+def test_features_are_found_after_a_recurrent_layer_and_a_channels_first_norm():
+    class Norm2d(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+    (site,) = core.probe(Reader(), ["rnn"], torch.zeros(2, 6).long())  # as many tokens as the embedding is wide
+    assert (site.layout.kind, site.layout.width) == ("tokens", 8)
+    (site,) = core.probe(nn.Sequential(nn.Conv2d(1, 5, 1), Norm2d(5)), ["1"], torch.zeros(2, 1, 5, 5))
+    assert site.layout.feature_axis == 1
+
+
+def test_a_frozen_host_with_any_output_and_an_input_that_is_no_batch_can_run_backward_and_time_first_is_refused():
+    tokens, options = (
+        torch.randint(4, (5, 6)),
+        {"loss_function": lambda output, y: output["out"].sum(), "slots": ["rnn"]},
+    )
+    host = Reader().requires_grad_(False)
+    grower = Grower(host, None, [((tokens, torch.eye(7)), tokens)], steps=4, **options)
+    (loss := host(tokens)["out"].sum()).backward()
+    grower.step(loss)
+    assert grower.state.epoch == 1
+    with pytest.raises(UserError, match="rnn takes the first axis of the model's input for time"):
+        Grower(Reader(False).requires_grad_(False), None, [(tokens, tokens)], steps=4, **options)
+
+
+def test_other_hooks_see_the_seed_whenever_they_were_added():
+    host, seen = linear(), []
+    host[0].register_forward_hook(lambda module, args, output: seen.append(output))
+    Loop(host=host).steps(3)
+    assert torch.equal(host(X), host[1](seen[-1]))
+
+
+def test_detaching_reports_the_weights_that_were_loaded_last_and_a_wrapped_bare_state_loads():
+    loop = Loop()
+    loop.epochs(1)
+    early, accuracy = copy.deepcopy(loop.host.state_dict()), loop.grower.state.val_accuracy
+    assert loop.epochs(11) > accuracy
+    loop.host.load_state_dict(early)
+    loop.grower.detach()
+    assert f"accuracy is {accuracy:.2f}" in loop.grower.report()
+    assert same(
+        load_grown({f"module.{k}": v + 1 for k, v in linear().state_dict().items()}, linear()).state_dict(),
+        {k: v + 1 for k, v in linear().state_dict().items()},
+    )
+
+
+def test_a_nan_loss_that_did_no_harm_rolls_nothing_back():
+    loop = Loop()
+    F.cross_entropy(loop.host(X), Y).backward()
+    loop.grower.step(T(math.nan))
+    loop.epochs(1)
+    assert loop.grower.state.rollbacks == 0 and math.isfinite(loop.grower.state.train_loss)

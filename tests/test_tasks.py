@@ -1,14 +1,15 @@
 """A script's own task, rules, prices and agent; and the reasons in the log."""
 
+import random
 import re
-import subprocess
-import sys
-from dataclasses import replace
+from dataclasses import make_dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY, TINY_PPO, Garden, environment, finish, growth_lines, rows, run, start, words
+from helpers import ROOT, TINY, TINY_PPO, Garden, environment, finish, growth_lines, rows, run, start
 from torch import nn
 
 import compare_runs
@@ -20,6 +21,7 @@ from esper_harness.checkpoint import load_checkpoint
 from esper_harness.env import Environment, Task
 from esper_harness.features import observe
 from esper_harness.folder import read_record
+from esper_harness.identity import IDENTITY_BLUEPRINTS
 from esper_harness.policy import action_odds, load_agent
 from esper_harness.vector import encode, growth_spec
 
@@ -120,6 +122,11 @@ def test_rules_are_flags_that_take_effect_and_are_recorded():
     assert read_record(Path("run"))["environment"]["rules"]["training_epochs"] == 2
 
 
+class Forgetful(list):
+    def __iadd__(self, more):
+        return self
+
+
 class Noisy(Task):
     """Its batches and its host's dropout both draw random numbers."""
 
@@ -154,11 +161,58 @@ def test_a_tasks_batches_do_not_depend_on_growth_and_its_twin_is_cached_only_wit
     monkeypatch.setenv("ESPER_CACHE", "cache")
     twins.twin(env.setup, 0, "val")
     assert not Path("cache").exists()
-    env.task.fingerprint = "noise"
+    env.task.fingerprint, env.task.drawn = "noise", Forgetful()
     first = twins.twin(env.setup, 0, "val")
     (file,) = Path("cache/twins").iterdir()
     file.write_text(re.sub(r'"metric": \d', '"metric": -1', file.read_text()))
     assert twins.twin(env.setup, 0, "val") == first
+
+
+STORED = nn.Sequential(nn.Linear(2, 4), nn.Linear(4, 2))
+
+
+def script_with(task):
+    args = make_dataclass("Args", [], bases=(baselines.Args,), namespace={"make_task": lambda self: task})
+    return SimpleNamespace(Args=args, main=baselines.main)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"build_host": lambda number: STORED}, "the same weights twice"),
+        (
+            {"batches": lambda number, split: [(torch.tensor([[random.random()] * 2]), torch.zeros(1).long())]},
+            "different batches",
+        ),
+        ({"batches": lambda number, split: [(np.zeros((4, 2)), np.zeros(4))]}, "of tensors"),
+        ({"batches": lambda number, split: [(torch.zeros(4, 2), torch.zeros(4, 3))]}, "fails on its first batch"),
+        (
+            {"train_step": lambda env, batch: env.loss(batch).backward() or env.optimizer.step()},
+            "must call env.backward",
+        ),
+        ({"train_step": lambda env, batch: env.backward(env.loss(batch))}, "must call env.backward and env.update"),
+        ({"steps_per_epoch": 0}, "steps_per_epoch of 1 or more"),
+        ({"slots": "fc1"}, "a tuple of names"),
+    ],
+)
+def test_a_mistake_in_a_task_is_named(refused, changes, message):
+    task = Noisy()
+    vars(task).update(changes)
+    assert message in refused(script_with(task), "--policy none")
+
+
+def test_baselines_play_a_task_on_the_identity_seeds_or_say_that_they_cannot(refused):
+    task = Noisy()
+    task.blueprints, task.rates = IDENTITY_BLUEPRINTS, (0.1, Path("a"))
+    for policy in ("random", "everywhere", "schedule --tune-episodes 48 --epochs 2"):
+        run(script_with(task), "--run-dir", policy.split()[0], "--policy", policy)
+    assert rows("everywhere")[0]["plan"] == "0:0:identity.adapter:linear"
+    assert read_record(Path("random"))["environment"]["task.rates"] == [0.1, "a"]
+    assert "no rules for the identity seeds" in refused(script_with(task))
+    setup, keys = replace(environment().setup, task=task), set()
+    for task.rates in (torch.zeros(1), torch.ones(1)):
+        keys.add(twins.twin_key(setup, 0, "val"))
+    assert len(keys) == 2
 
 
 def test_a_twin_is_keyed_by_every_file_of_esper_and_of_the_task():
@@ -210,10 +264,11 @@ def test_the_odds_of_the_legal_actions_are_the_agents_own_and_add_up_to_one():
 
 
 def test_the_logger_needs_no_environment_and_slots_change_no_global_setting():
-    code = "import sys, esper_harness.run; print(*sys.modules)"
-    loaded = subprocess.run(
-        [sys.executable, *words("-c"), code], cwd=ROOT, capture_output=True, text=True
-    ).stdout.split()
-    assert "esper_harness.run" in loaded and not {"esper_harness.env", "esper_harness.pool"} & set(loaded)
+    needed, waiting = set(), {"run"}
+    while waiting:
+        needed |= waiting
+        sources = "".join((ROOT / f"esper_harness/{name}.py").read_text() for name in waiting)
+        waiting = set(re.findall(r"(?m)^from esper_harness(?:\.| import )(\w+)", sources)) - needed
+    assert "episode_log" in needed and not {"env", "pool", "data"} & needed
     Garden()
     assert torch.backends.mha.get_fastpath_enabled() and torch.backends.mkldnn.enabled
