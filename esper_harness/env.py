@@ -50,10 +50,9 @@ class Task:
     def __getstate__(self) -> Any:
         """Esper's blueprint tables are read-only views, which pickle refuses."""
         state: Any = super().__getstate__()
-        parts = state if isinstance(state, tuple) else (state, None)  # the second holds what a class has in slots
-        return tuple(
-            part and {k: dict(v) if isinstance(v, MappingProxyType) else v for k, v in part.items()} for part in parts
-        )
+        if isinstance(state, dict):
+            return {name: dict(x) if isinstance(x, MappingProxyType) else x for name, x in state.items()}
+        return state
 
     @property
     def name(self) -> str:

@@ -16,7 +16,6 @@ import esper_core as core
 __all__: list[str] = []
 
 SAMPLES = 2  # in a counted pass
-MAX_COUNTS = 2000  # that are remembered; there are far more combinations of seeds
 
 
 def convolution_backward(grad: Any, x: Any, weight: Any, *options: Any, out_shape: Any) -> int:
@@ -97,10 +96,11 @@ class Step(nn.Module):
 
 
 class FlopMeter:
-    """The cost of `model` with any seeds. Meters of equal hosts and blueprints may share `counts`."""
+    """The cost of `model` with any seeds. Meters of equal hosts may share `passes`."""
 
-    def __init__(self, model: core.GrownModel, example: core.Inputs, counts: dict[Any, Any]) -> None:
-        self.model, self.example, self.counts = model, core.repeat_first(example, SAMPLES), counts
+    def __init__(self, model: core.GrownModel, example: core.Inputs, passes: dict[Any, HostPass]) -> None:
+        self.model, self.example, self.passes = model, core.repeat_first(example, SAMPLES), passes
+        self.costs: dict[Any, Cost] = {}
         self.parameters = core.own_parameters(model.host)
         self.trainable = b""
         self.note_trainable()
@@ -111,10 +111,10 @@ class FlopMeter:
         return earlier != self.trainable
 
     def host_pass(self, seeded: tuple[int, ...]) -> HostPass:
-        key = "host", self.trainable, seeded
-        if key not in self.counts:
-            self.counts[key] = self.count_host(seeded)
-        return self.counts[key]
+        key = self.trainable, seeded
+        if key not in self.passes:
+            self.passes[key] = self.count_host(seeded)
+        return self.passes[key]
 
     def count_host(self, seeded: tuple[int, ...]) -> HostPass:
         """The host's own cost when the gradient must reach these slots. No weight's gradient is touched."""
@@ -147,11 +147,9 @@ class FlopMeter:
     def cost(self, seeds: Mapping[int, Seed]) -> Cost:
         """With these seeds, by slot. With none, the twin's."""
         key = self.trainable, *seeds.items()
-        if key not in self.counts:
-            if len(self.counts) > MAX_COUNTS:
-                self.counts.clear()
-            self.counts[key] = self.count(seeds)
-        return self.counts[key]
+        if key not in self.costs:
+            self.costs[key] = self.count(seeds)
+        return self.costs[key]
 
     def count(self, seeds: Mapping[int, Seed]) -> Cost:
         seeded: tuple[int, ...] = ()

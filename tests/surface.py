@@ -33,7 +33,7 @@ MEMBERS = {
 def parameters(function):
     """Each parameter as [name, whether it can be passed by position, whether it is required]."""
     found = inspect.signature(function).parameters.values()
-    return [[p.name, p.kind != p.KEYWORD_ONLY, p.default is p.empty] for p in found if "VAR" not in p.kind.name]
+    return [[p.name, p.kind != p.KEYWORD_ONLY, p.default is p.empty and "VAR" not in p.kind.name] for p in found]
 
 
 def describe(name, value):

@@ -99,10 +99,10 @@ def test_the_task_example_is_a_regression_on_identity_seeds_and_a_grower_takes_i
 
 
 def test_the_score_example_charges_for_inference(monkeypatch):
-    flags = "--eval-only fashion-mnist --host-kinds blind --rent 0 --inference-rent 3 --run-dir run"
+    flags = "--eval-only fashion-mnist --host-kinds blind --rent 0 --inference-rent 3 --eval-episodes 4 --run-dir run"
     example("custom_score.py", monkeypatch, TINY, flags)
     host_flops = 2 * (196 * 8 + 49 * 8 * 16 + 9 * 16 * 32 + 320)
-    (row,) = [row for row in rows("run") if row["host_params"] == "1098"][:1]
+    row = next(row for row in rows("run") if row["host_params"] == "1090")  # blind in every block
     assert float(row["rent"]) == pytest.approx(3 * np.log2(float(row["inference_flops"]) / host_flops), abs=1e-5)
     assert float(row["rent"]) > 1
 

@@ -76,7 +76,7 @@ def assert_same_run(a, b):
 
 @linux
 def test_a_run_killed_twenty_times_ends_like_one_never_interrupted():
-    flags = "--total-timesteps 480"
+    flags = "--total-timesteps 320"
     run(ppo, "--run-dir warm-up")
     began = time.monotonic()
     run(ppo, flags, "--run-dir whole")

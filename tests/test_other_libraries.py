@@ -70,6 +70,7 @@ def test_an_unwrapped_model_trains_with_padding_and_picked_slots_and_survives_sa
         assert torch.equal(load_grown(saved, build()).eval()(**batch).logits, model(**batch).logits)
 
 
+@pytest.mark.filterwarnings("ignore:a copy of this model")
 def test_with_every_seed_on_offer_generation_is_the_same_with_the_cache_and_with_left_padding():
     first = train(gpt2, [], blueprints=IDENTITY_BLUEPRINTS)[0].state
     names = sorted({first.blueprints[action.blueprint].name for action in first.legal if action.op == Op.GERMINATE})

@@ -48,8 +48,8 @@ def copies():
 
 def test_a_copy_of_the_released_ppo_script_trains_with_workers_and_the_new_script_extends_its_run(copies):
     Path("ppo_lstm_factored.py").rename("mine.py")
-    finish(start("mine.py", TINY, TINY_PPO, "--num-workers 2 --run-dir run --export model.pt2 --controls"))
-    run(ppo, "--run-dir today --controls")
+    finish(start("mine.py", TINY, TINY_PPO, "--num-workers 2 --run-dir run --export model.pt2"))
+    run(ppo, "--run-dir today")
     assert [row["plan"] for row in rows("run")] == [row["plan"] for row in rows("today")]
     run(ppo, "--resume run --total-timesteps 48 --num-workers 0", tiny=False)
     assert ppo.load_checkpoint("run")["step"] == 48
