@@ -264,8 +264,8 @@ class Grower(Growth):
             self.watched = None if weight is None else (weight, weight.detach().flatten()[:256].clone())
         # SAM and L-BFGS move the weights between the passes of one step.
         elif self.watched and passes in (4, 16, 64) and not isinstance(self.optimizer, torch.optim.LBFGS):
-            weight, earlier = self.watched
-            return not torch.allclose(weight.detach().flatten()[:256].to(earlier), earlier, 0, 0, equal_nan=True)
+            now, earlier = self.watched
+            return not torch.allclose(now.detach().flatten()[:256].to(earlier), earlier, 0, 0, equal_nan=True)
         return False
 
     def step_alone(self) -> None:

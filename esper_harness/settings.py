@@ -214,7 +214,7 @@ class Experiment:
                     yield f"env_id data host {flag_names(self.training)}", "in a script whose own task does not read it"
         usage = Usage(2, 1, 2, 1, 2, 1)
         for name in ("rent", "compute_rent"):
-            dearer = replace(self, **{name: getattr(self, name) + 1})  # type: ignore[arg-type]
+            dearer = replace(self, **{name: getattr(self, name) + 1})
             if dearer.make_prices().charge(usage) == self.make_prices().charge(usage):
                 yield name, "in a script whose own prices do not use it"
 

@@ -99,10 +99,9 @@ def test_the_task_example_is_a_regression_on_identity_seeds_and_a_grower_takes_i
 
 
 def test_the_score_example_charges_for_inference(monkeypatch):
-    flags = "--eval-only fashion-mnist --host-kinds blind --rent 0 --inference-rent 3 --eval-episodes 4 --run-dir run"
-    example("custom_score.py", monkeypatch, TINY, flags)
-    host_flops = 2 * (196 * 8 + 49 * 8 * 16 + 9 * 16 * 32 + 320)
-    row = next(row for row in rows("run") if row["host_params"] == "1090")  # blind in every block
+    flags = "--eval-only fashion-mnist --rent 0 --inference-rent 3 --run-dir run --host"
+    example("custom_score.py", monkeypatch, TINY, flags, Path(f"{ROOT}/examples/custom_host.py:build"))
+    host_flops, row = 2 * (49 * 4 * 12 + 49 * 12 * 12 + 9 * 12 * 24 + 240), rows("run")[0]
     assert float(row["rent"]) == pytest.approx(3 * np.log2(float(row["inference_flops"]) / host_flops), abs=1e-5)
     assert float(row["rent"]) > 1
 
