@@ -58,10 +58,11 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, str, Any]:
     return model, prefix, group
 
 
-def check_arguments(validation: core.Batches, epochs: int | None, steps: int | None, amounts: dict[str, Any]) -> None:
+def check_arguments(validation: core.Batches, counts: dict[str, int | None], amounts: dict[str, Any]) -> None:
+    epochs, steps = counts["epochs"], counts["steps"]
     if epochs is None and steps is None:
         raise UserError("give the grower epochs, or steps=: it needs to know how long the training is")
-    for name, count in (("epochs", epochs), ("steps", steps)):
+    for name, count in counts.items():
         if count is not None and not (count >= 1 and count == int(count)):
             raise UserError(f"{name} must be at least 1, and whole, not {count}")
     if epochs and steps and epochs > steps:
@@ -125,9 +126,8 @@ class Grower(Growth):
         checkpoint_seeds: bool = False,
     ) -> None:
         started, amounts = time.perf_counter(), {"rent": rent, "compute_rent": compute_rent}
-        check_arguments(
-            validation, epochs, steps, amounts | ({} if seed_lr in (None, "host") else {"seed_lr": seed_lr})
-        )
+        counts = {"epochs": epochs, "steps": steps, "validation_samples": validation_samples}
+        check_arguments(validation, counts, amounts | ({} if seed_lr in (None, "host") else {"seed_lr": seed_lr}))
         host, prefix, group = unwrap(host)
         while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):  # Accelerate's or Lightning's
             optimizer = optimizer.optimizer  # type: ignore[union-attr]

@@ -453,6 +453,7 @@ class FullyShardedDataParallel(nn.Sequential):
         ({"optimizer": None}, "wholly frozen"),
         ({"epochs": None}, "steps="),
         ({"steps": 2}, "do not fit"),
+        ({"validation_samples": -5}, "validation_samples must be at least 1"),
         ({"seed_lr": -1.0}, "seed_lr"),
         ({"compute_rent": math.nan}, "compute_rent"),
         ({"validation": [X]}, r"must be \(inputs, labels\)"),
