@@ -736,6 +736,9 @@ class SeedSlot(nn.Module):
         self.to(like.device, torch.promote_types(like.dtype, torch.float32)).train(self.training)
         if self.site.channels_last:
             self.to(memory_format=torch.channels_last)
+        for module in self.seed.modules():
+            if isinstance(module, nn.GroupNorm):
+                module.register_forward_pre_hook(safe_for_group_norm)
 
     def empty(self, state: SlotState) -> None:
         self.seed = self.gate = self.source = None
@@ -846,6 +849,11 @@ class SeedSlot(nn.Module):
         elif self.seed is not None and weights.keys() <= state_dict.keys():  # not a partial load of other layers
             self.empty(SlotState())
         self.loaded = True
+
+
+def safe_for_group_norm(module: nn.Module, args: tuple[Tensor]) -> Tensor:
+    """On the CPU, torch 2.9's backward pass crashes the process on a channels-last input that needs no gradient."""
+    return args[0].contiguous() if torch.is_grad_enabled() and not args[0].requires_grad else args[0]
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,6 +9,15 @@ settings.register_profile("esper", deadline=None, derandomize=True, database=Non
 settings.load_profile("esper")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=("cuda", "cpu"), help="where test_gpu.py runs; without it, on a GPU if any")
+
+
+def pytest_configure(config):
+    if config.getoption("--device") == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError(f"torch {torch.__version__} finds no GPU. To rehearse: make gpu-check DEVICE=cpu")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["ESPER_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -3,18 +3,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, TINY_PPO, Garden, curve, environment, finish, planting, rows, run, same, start, weights
+from helpers import TINY, TINY_PPO, Garden, curve, environment, finish, planting, run, same, start, weights
 from test_ppo import growth_batch, noise_for, replay
 from test_seeds import LENIENT, only
 
-import heuristic_baseline as baselines
 import ppo_lstm_factored as ppo
 from esper_core import WAIT
 from esper_harness.checkpoint import save_checkpoint
 from esper_harness.env import Environment
 from esper_harness.machine import Machine
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def test_no_grad_inside_autocast_leaves_later_steps_their_gradients():
@@ -170,21 +167,3 @@ def test_an_epoch_costs_one_sync(monkeypatch):
         monkeypatch.setattr(torch.Tensor, name, lambda self, name=name, real=real: syncs.append(name) or real(self))
     env.play_epoch(WAIT)
     assert syncs == ["tolist"]
-
-
-@needs_gpu
-@pytest.mark.parametrize("flags", ["", "--amp", "--amp --amp-dtype fp16", "--compile"])
-def test_training_and_evaluation_run_on_a_gpu(flags):
-    run(ppo, "--cuda --run-dir run", flags)
-    assert all(math.isfinite(float(row["score"])) for row in rows("run"))
-    assert all(x.isfinite().all() for x in weights("run").values())
-
-
-@needs_gpu
-def test_on_a_gpu_waiting_scores_zero_and_the_data_is_resident_and_releasable():
-    run(baselines, "--cuda --policy none --run-dir run")
-    assert [float(row["score"]) for row in rows("run")] == [0, 0]
-    env = environment("--cuda")
-    held, size = torch.cuda.memory_allocated(), env.task.data.tensors["train_x"].nbytes
-    del env
-    assert torch.cuda.memory_allocated() <= held - size
