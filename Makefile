@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cuda
 BIN := $(VENV)/bin
 
-.PHONY: setup run demo test lint
+.PHONY: setup run demo test lint gpu-check
 
 setup: $(VENV)/installed
 
@@ -24,6 +25,14 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# It installs and downloads nothing: PYTHON must have the requirements and pytest. DEVICE=cpu rehearses it.
+gpu-check: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: BENCHMARK := $(PYTHON) benchmarks/throughput.py --quick $(if $(filter cpu,$(DEVICE)),--no-cuda)
+gpu-check:
+	$(PYTHON) -m pytest -o addopts= tests/test_gpu.py --device $(DEVICE)
+	$(BENCHMARK)
+	$(BENCHMARK) --case large-batch
 
 lint: setup
 	$(BIN)/ruff check .

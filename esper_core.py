@@ -10,7 +10,7 @@ import itertools
 import json
 import math
 import re
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -330,6 +330,10 @@ class Branch:
 Blueprints = Mapping[str, Blueprint | Branch]
 
 
+def has_branches(blueprints: Blueprints) -> bool:
+    return any(isinstance(blueprint, Branch) for blueprint in blueprints.values())
+
+
 class Residual(nn.Sequential):
     """`x + layers(x)`. With `recompute`, activations are checkpointed: less memory, a second forward pass."""
 
@@ -341,6 +345,11 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
+def channel_means(x: Tensor) -> Tensor:
+    """[batch, width] of a feature map. Permuted, so that a channels-last map's gradient keeps its layout."""
+    return x.permute(0, 2, 3, 1).mean((1, 2))
+
+
 class SqueezeExcite(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -348,7 +357,7 @@ class SqueezeExcite(nn.Module):
         self.weigh = nn.Sequential(nn.Linear(width, hidden), nn.SiLU(), nn.Linear(hidden, width), nn.Sigmoid())
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * 2 * self.weigh(x.mean((2, 3)))[:, :, None, None]
+        return x * (2 * self.weigh(channel_means(x)))[:, :, None, None]
 
 
 class CausalAttention(nn.Module):
@@ -367,8 +376,21 @@ def group_norm(width: int) -> nn.Module:
     return nn.GroupNorm(1, width, eps=1e-7)
 
 
+class Pointwise(nn.Conv2d):
+    """A 1x1 convolution. On a CPU's channels-last maps it is a matrix product, which takes less time to set up."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cpu or x.stride(1) != 1 or self.in_channels == 1:
+            return super().forward(x)
+        return F.linear(x.permute(0, 2, 3, 1), self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
+
+
+def convolution(inputs: int, outputs: int, kernel: int, bias: bool) -> nn.Conv2d:
+    return (Pointwise if kernel == 1 else nn.Conv2d)(inputs, outputs, kernel, padding=kernel // 2, bias=bias)
+
+
 def conv_unit(inputs: int, outputs: int, kernel: int) -> tuple[nn.Module, ...]:
-    return nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False), group_norm(outputs), nn.ReLU()
+    return convolution(inputs, outputs, kernel, bias=False), group_norm(outputs), nn.ReLU()
 
 
 def depthwise(width: int) -> nn.Module:
@@ -540,6 +562,10 @@ class Site:
         """The slot's name in the host."""
         return f"{self.holder}.{self.key}".removeprefix(".")
 
+    def read_layout(self, bypass: bool) -> Layout:
+        """Of the tensor that a seed here reads."""
+        return self.source_layout if bypass and self.source_layout else self.layout
+
     @staticmethod
     def from_dict(raw: Mapping[str, Any]) -> "Site":
         parts: dict[str, Any] = {"place": Place(**raw["place"])}
@@ -549,7 +575,17 @@ class Site:
 
 
 def build_seed(blueprint: Blueprint | Branch, site: Site) -> nn.Module:
-    return blueprint.build(site) if isinstance(blueprint, Branch) else blueprint.build(site.place.width)
+    seed = blueprint.build(site) if isinstance(blueprint, Branch) else blueprint.build(site.place.width)
+    for module in seed.modules():
+        if isinstance(module, nn.GroupNorm):
+            module.register_forward_pre_hook(safe_for_group_norm)
+    return seed
+
+
+def safe_for_group_norm(module: nn.Module, args: tuple[Tensor]) -> Tensor:
+    """On the CPU, torch 2.9's backward pass crashes the process on a channels-last input that needs no gradient."""
+    (x,) = args
+    return x.clone(memory_format=torch.contiguous_format) if torch.is_grad_enabled() and not x.requires_grad else x
 
 
 def sizing_device(site: Site) -> torch.device:
@@ -564,7 +600,7 @@ def blueprint_params(blueprint: Blueprint | Branch, site: Site) -> int:
 
 
 def main_output(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple | list) and output else output
+    return output[0] if isinstance(output, (tuple, list)) and output else output  # torch 2.9 cannot compile `|` here
 
 
 def with_main_output(output: Any, tensor: Tensor) -> Any:
@@ -631,10 +667,6 @@ class SeedSlot(nn.Module):
         self.hooks: list[Any] = []
         self.register_state_dict_post_hook(save_record)
 
-    @property
-    def read_layout(self) -> Layout:
-        return self.site.source_layout if self.bypass and self.site.source_layout else self.site.layout
-
     def attach(self, host: nn.Module) -> None:
         site, holder = self.site, host.get_submodule(self.site.holder)
         self.hooks = [
@@ -642,7 +674,7 @@ class SeedSlot(nn.Module):
             host.get_submodule(site.place.name).register_forward_hook(self.on_output, prepend=True, with_kwargs=True),
             holder.register_load_state_dict_pre_hook(self.on_load),
         ]
-        if site.source not in (None, site.place.name) and any(isinstance(b, Branch) for b in self.blueprints.values()):
+        if site.source not in (None, site.place.name) and has_branches(self.blueprints):
             source = host.get_submodule(site.source or "")
             self.hooks.append(source.register_forward_pre_hook(self.on_source, with_kwargs=True))
         holder.add_module(self.site.key, self.train(holder.training))
@@ -683,11 +715,11 @@ class SeedSlot(nn.Module):
         if self.gate is None:
             return y if self.state.alpha == 1 else torch.lerp(x, y, self.state.alpha)
         # One weight for each image, or for each token: pooling over tokens would leak later ones.
-        layout = self.site.layout
-        features = cast(layout.to_seed(x).mean((2, 3)) if x.ndim == 4 else layout.to_seed(x), self.gate.weight.dtype)
+        layout, grid = self.site.layout, self.site.layout.to_seed(x)
+        features = cast(channel_means(grid) if x.ndim == 4 else grid, self.gate.weight.dtype)
         weight = self.state.alpha * self.gate(F.layer_norm(features, features.shape[-1:])).sigmoid()
         weight = layout.from_seed(weight[:, :, None, None] if x.ndim == 4 else weight)
-        return x + cast(weight, x.dtype) * (y - x)
+        return torch.lerp(x, y, cast(weight, x.dtype))
 
     @property
     def incubating(self) -> bool:
@@ -704,7 +736,7 @@ class SeedSlot(nn.Module):
         layout, dtype = self.site.layout, next(self.seed.parameters(), x).dtype
         if not self.branch:
             return cast(layout.from_seed(self.seed(cast(layout.to_seed(x), dtype))), x.dtype)
-        grid = self.read_layout.to_grid(source)
+        grid = self.site.read_layout(self.bypass).to_grid(source)
         addition = self.seed(cast(grid, dtype) * self.scales[0], layout.to_grid(x).shape[1:-1]) * self.scales[1]
         return x + cast(layout.from_grid(addition), x.dtype)
 
@@ -736,9 +768,6 @@ class SeedSlot(nn.Module):
         self.to(like.device, torch.promote_types(like.dtype, torch.float32)).train(self.training)
         if self.site.channels_last:
             self.to(memory_format=torch.channels_last)
-        for module in self.seed.modules():
-            if isinstance(module, nn.GroupNorm):
-                module.register_forward_pre_hook(safe_for_group_norm)
 
     def empty(self, state: SlotState) -> None:
         self.seed = self.gate = self.source = None
@@ -761,7 +790,7 @@ class SeedSlot(nn.Module):
         with evaluating(self), random_stream(self.random_seed, like.device):
             x = layout.noise(2).to(like.device, dtype)
             if self.branch:
-                y = self.run_seed(x, self.read_layout.noise(2).to(x))
+                y = self.run_seed(x, self.site.read_layout(self.bypass).noise(2).to(x))
             else:
                 x = layout.to_seed(x).contiguous()
                 y = self.seed(x)
@@ -849,11 +878,6 @@ class SeedSlot(nn.Module):
         elif self.seed is not None and weights.keys() <= state_dict.keys():  # not a partial load of other layers
             self.empty(SlotState())
         self.loaded = True
-
-
-def safe_for_group_norm(module: nn.Module, args: tuple[Tensor]) -> Tensor:
-    """On the CPU, torch 2.9's backward pass crashes the process on a channels-last input that needs no gradient."""
-    return args[0].contiguous() if torch.is_grad_enabled() and not args[0].requires_grad else args[0]
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -1165,13 +1189,8 @@ def probe(host: nn.Module, names: Sequence[str], example: Inputs) -> list[Site]:
     return sites
 
 
-class Validation(NamedTuple):
-    tally: Tensor  # summed over the batches
-    tally_without: Tensor  # [slots, ...]: with each slot muted in turn; zeros where alpha is 0
-    activations: Tensor  # [slots, 4]: mean, standard deviation, share of dead channels, and the source's RMS
-
-
 def activation_statistics(grid: Tensor, source: Tensor | None) -> Tensor:
+    """The mean, the standard deviation, the share of dead channels, and the source's RMS."""
     rows = grid[:32].flatten(0, -2).float()
     mean = rows.mean()
     std, dead = (rows - mean).square().mean().sqrt(), ((rows - rows[0]).abs().sum(0) == 0).float().mean()
@@ -1225,82 +1244,50 @@ class GrownModel(nn.Module):
         dormant = self.slots[index].state.stage == Stage.DORMANT
         return [seed for seed, params in self.sizes[index].items() if dormant and params <= room]
 
-    def output_without(self, slot: SeedSlot, inputs: Inputs, slot_input: Any) -> Any:
-        """The host's output with this slot muted. A plain chain restarts from what it had handed the slot."""
-        names = [name for name, _ in self.host.named_children()]
-        chain = type(self.host).forward is nn.Sequential.forward and len(names) == len(self.host)  # type: ignore[arg-type]
-        reaches_back = any(other.bypass and other.site.source != other.site.place.name for other in self.slots)
-        if chain and slot.site.place.name in names and not reaches_back:
-            for name in names[names.index(slot.site.place.name) + 1 :]:
-                slot_input = self.host.get_submodule(name)(slot_input)
-            return slot_input
-        with muting([slot]):
-            return call_host(self.host, inputs)
-
-    def watch(self, inputs: Inputs, statistics: list[Tensor] | None) -> tuple[Any, dict[SeedSlot, Any]]:
-        """One forward pass: its output, and what the host handed each slot. It fills in `statistics` on the way."""
-        handed: dict[SeedSlot, Any] = {}
+    def watch(self, inputs: Inputs) -> tuple[Any, Tensor]:
+        """One forward pass: its output, and `activation_statistics` of what the host handed each slot."""
         sources: dict[SeedSlot, Tensor | None] = {}
+        statistics: dict[SeedSlot, Tensor] = {}
 
         def note_source(slot: SeedSlot, module: nn.Module, args: Any, kwargs: Any) -> None:
             sources[slot] = first_tensor(args, kwargs)
 
         def note(slot: SeedSlot, module: nn.Module, args: Any, output: Any) -> None:
-            handed[slot] = output
-            if statistics is not None:  # now, since the host may go on to change the tensor in place
-                grid = slot.site.layout.to_grid(main_output(output))
-                statistics[self.slots.index(slot)] = activation_statistics(grid, sources.get(slot))
+            statistics[slot] = activation_statistics(slot.site.layout.to_grid(main_output(output)), sources.get(slot))
 
         with ExitStack() as hooks:
             for slot in self.slots:
                 place = self.host.get_submodule(slot.site.place.name)
                 hooks.enter_context(place.register_forward_hook(functools.partial(note, slot), prepend=True))
-                if slot.site.source is not None and any(isinstance(b, Branch) for b in slot.blueprints.values()):
+                if slot.site.source is not None and has_branches(slot.blueprints):
                     source, hook = self.host.get_submodule(slot.site.source), functools.partial(note_source, slot)
                     hooks.enter_context(source.register_forward_pre_hook(hook, with_kwargs=True))
-            return call_host(self.host, inputs), handed
+            output = call_host(self.host, inputs)
+        unreached = torch.zeros(4, device=next(self.host.parameters()).device)
+        return output, torch.stack([statistics.get(slot, unreached).to(unreached.device) for slot in self.slots])
 
     @torch.no_grad()
-    def validate(self, batches: Batches, tally: Callable[[Any, Any], Tensor]) -> Validation:
-        """Sum `tally(output, labels)` in eval mode. The activations are those of the first batch."""
-        device = next(self.host.parameters()).device
-        sums: list[Tensor] = []
-        statistics = [torch.zeros(4, device=device)] * len(self.slots)
-        with evaluating(self), random_stream(0, device), torch.compiler.set_stance("force_eager"):
-            for batch in batches:
-                inputs, labels = unpack(batch, device)
-                output, handed = self.watch(inputs, None if sums else statistics)
-                rows = [tally(output, labels)]
-                for slot in self.slots:
-                    if slot.state.alpha == 0:
-                        rows.append(torch.zeros_like(rows[0]))
-                    else:  # a slot that this batch never reached made no difference to it
-                        rows.append(
-                            tally(self.output_without(slot, inputs, handed[slot]), labels)
-                            if slot in handed
-                            else rows[0]
-                        )
-                sums.append(torch.stack(rows))
-        if not sums:
-            raise UserError("the validation batches are empty; pass a list or a DataLoader, which can be read again")
-        total = torch.stack(sums).sum(0)
-        return Validation(total[0], total[1:], torch.stack([row.to(device) for row in statistics]))
-
     def measure(self, batches: Batches, loss_function: LossFunction = cross_entropy) -> dict[str, Tensor]:
         """For class logits: loss, accuracy, chance, and for slot i `contribution/i`, `mean/i`, `std/i` and `dead/i`."""
-
-        def tally(logits: Tensor, y: Tensor) -> Tensor:
-            hits = 100 * (logits.argmax(-1) == y).float().mean()
-            means = [loss_function(logits, y).float(), hits, hits.new_tensor(100 / logits.shape[-1]), hits.new_ones(())]
-            return y.numel() * torch.stack(means)
-
-        seen = self.validate(batches, tally)
-        named = dict(zip(("loss", "accuracy", "chance"), seen.tally / seen.tally[3], strict=False))
-        for i, slot in enumerate(self.slots):
-            named |= zip((f"mean/{i}", f"std/{i}", f"dead/{i}"), seen.activations[i], strict=False)
-            if slot.state.alpha > 0:
-                named[f"contribution/{i}"] = named["accuracy"] - seen.tally_without[i, 1] / seen.tally[3]
-        return named
+        device, labels = next(self.host.parameters()).device, 0
+        sums: dict[str, Any] = defaultdict(float)
+        first: dict[str, Tensor] = {}
+        with evaluating(self), random_stream(0, device):
+            for inputs, y in (unpack(batch, device) for batch in batches):
+                logits, statistics = self.watch(inputs)
+                hits, labels = 100 * (logits.argmax(-1) == y).sum(), labels + y.numel()
+                sums["loss"] += y.numel() * loss_function(logits, y).float()
+                sums["accuracy"] += hits
+                first.setdefault("chance", torch.tensor(100 / logits.shape[-1], device=device))
+                for i, slot in enumerate(self.slots):
+                    first = dict(zip((f"mean/{i}", f"std/{i}", f"dead/{i}"), statistics[i], strict=False)) | first
+                    if slot.state.alpha > 0:
+                        with muting([slot]):
+                            answers = call_host(self.host, inputs).argmax(-1)
+                        sums[f"contribution/{i}"] += hits - 100 * (answers == y).sum()
+        if not labels:
+            raise UserError("the validation batches are empty; pass a list or a DataLoader, which can be read again")
+        return {name: total / labels for name, total in sums.items()} | first
 
     def get_extra_state(self) -> Tensor:
         """The stages of the empty slots, which the host's own state dict leaves out."""
@@ -1336,7 +1323,8 @@ class Distort(nn.Module):
         self.gain, self.shift = gain, shift
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.gain + self.shift
+        x = x if self.gain == 1 else x * self.gain
+        return x if self.shift == 0 else x + self.shift
 
 
 class HalvingPool(nn.Module):
@@ -1351,7 +1339,7 @@ class HalvingPool(nn.Module):
 
 class GlobalPool(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return x.permute(0, 2, 3, 1).mean((1, 2))
+        return channel_means(x)
 
 
 DISTORTIONS = MappingProxyType({"faint": (0.02, 0.0), "loud": (20.0, 0.0), "offset": (1.0, 5.0)})
@@ -1383,12 +1371,12 @@ def cnn_host(channels: int, classes: int, widths: Sequence[int], faults: Faults)
     for i, width in enumerate(widths):
         width = max(2, width // 4) if i in faults.get("thin", ()) else width
         kernel = 1 if i in faults.get("blind", ()) else 3
-        block = nn.Sequential(nn.Conv2d(channels, width, kernel, padding=kernel // 2, bias=not normalised))
+        block = nn.Sequential(convolution(channels, width, kernel, bias=not normalised))
         if i < min(len(widths) - 1, 3):
             block.append(HalvingPool())  # before BatchNorm, which then has a quarter of the work
         if normalised:
             block.append(nn.BatchNorm2d(width, momentum=0.3))  # episodes are too short for the usual 0.1
-        block.append(nn.ReLU(inplace=True))
+        block.append(nn.ReLU(inplace=not isinstance(block[-1], Pointwise)))  # on a view, autograd would copy
         block.extend(Distort(*DISTORTIONS[fault]) for fault in DISTORTIONS if i in faults.get(fault, ()))
         layers[f"block{i + 1}"], channels = block, width
     layers["head"] = nn.Sequential(GlobalPool(), nn.Linear(channels, classes))

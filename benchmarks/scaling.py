@@ -1,4 +1,4 @@
-"""How cost grows with environments, epochs and ranks, and how much memory a default run takes. Linux only.
+"""How cost grows with a run's size and with ranks, and how much memory a default run takes. Linux only.
 
 python benchmarks/scaling.py size
 python benchmarks/scaling.py memory
@@ -11,13 +11,14 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from throughput import PlantTwo
+from throughput import PlantTwo, mlp_task
 
-from esper_harness.env import task_id
+from esper_harness.env import Task, task_id
 from esper_harness.pool import Pool
 from esper_harness.prepare import prepare
 from esper_harness.settings import Experiment, HostTraining
@@ -25,20 +26,39 @@ from esper_harness.settings import Experiment, HostTraining
 EPISODES_PER_UPDATE, STEPS_PER_EPISODE = Experiment().num_envs, Experiment().epochs
 
 
-def size() -> None:
-    def seconds(envs: int, epochs: int, repeats: int) -> float:
-        args = Experiment(epochs=epochs, training=HostTraining(host_kinds=("healthy",)))
-        args.machine.claim_process()
-        with Pool(prepare(args), envs) as pool:
-            pool.play(PlantTwo(), [task_id("tuning", 0, n) for n in range(2)])  # warm-up
-            began = time.perf_counter()
-            for _ in range(repeats):
-                pool.play(PlantTwo(), [task_id("tuning", 0, n) for n in range(envs)])
-            return (time.perf_counter() - began) / repeats
+@dataclass(slots=True)
+class Mlp(Experiment):
+    layers: int = 3  # each has a slot
 
-    base = seconds(4, 16, 4)
-    print(f"40 environments against 4: {seconds(40, 16, 1) / base:.1f}x the time")
-    print(f"160 epochs against 16: {seconds(4, 160, 1) / base:.1f}x the time")
+    def make_task(self) -> Task:
+        return mlp_task(self, self.layers)
+
+
+def size() -> None:
+    """The small run goes before and after the large one, for as long in all."""
+
+    def seconds(pool: Pool, repeats: int) -> float:
+        began = time.perf_counter()
+        for _ in range(repeats):
+            pool.play(PlantTwo(), [task_id("tuning", 0, n) for n in range(pool.num_envs)])
+        return time.perf_counter() - began
+
+    healthy = HostTraining(host_kinds=("healthy",), host_batches=4)
+    cnn, mlp = Experiment(num_envs=2, training=healthy), Mlp(num_envs=2, training=replace(healthy, host_lr=0.01))
+    pairs = {
+        "environments": (cnn, replace(cnn, num_envs=20)),
+        "epochs": (cnn, replace(cnn, epochs=160)),
+        "steps in an epoch": (cnn, replace(cnn, training=replace(healthy, host_batches=40))),
+        "slots, each with a layer of its own": (mlp, replace(mlp, layers=30)),
+    }
+    cnn.machine.claim_process()
+    for name, (few, many) in pairs.items():
+        with Pool(prepare(few), few.num_envs) as small, Pool(prepare(many), many.num_envs) as large:
+            for pool in (small, large):  # warm-up
+                pool.reset([task_id("tuning", 0, n) for n in range(2)])
+            seconds(small, 1)
+            before, long, after = seconds(small, 5), seconds(large, 1), seconds(small, 5)
+        print(f"ten times the {name}: {10 * long / (before + after):.1f}x the time", flush=True)
 
 
 def train(launcher: list[str], script: str, folder: str, updates: int, *flags: str) -> subprocess.Popen[bytes]:

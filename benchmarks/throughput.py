@@ -1,17 +1,20 @@
 """Episodes per second of Esper's default path, of a plain loop, and of the bare arithmetic, on the same episodes.
 
 python benchmarks/throughput.py --env-id fashion-mnist
+python benchmarks/throughput.py --case long-mlp --quick
 python benchmarks/throughput.py --env-id text --data tinyshakespeare.txt --json
 """
 
 import json
+import math
 import multiprocessing
 import time
+from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from concurrent.futures import ProcessPoolExecutor, wait
+from dataclasses import dataclass, fields, replace
 from statistics import fmean, median
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,15 +22,34 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import esper_core as core
-from esper_core import WAIT, Action, Op, State
-from esper_harness.builtin_tasks import DECAY_SHARE, BuiltInTask
+from esper_core import WAIT, Action, Op, State, UserError
+from esper_harness.builtin_tasks import DECAY_SHARE, BuiltInTask, task_from_flags
 from esper_harness.cli import cli
 from esper_harness.env import SEEDS, Setup, task_id
 from esper_harness.machine import Machine
 from esper_harness.pool import Pool
 from esper_harness.prepare import prepare
-from esper_harness.ranks import local_cores
-from esper_harness.settings import Count, Experiment
+from esper_harness.settings import Count, Experiment, HostTraining
+
+QUICK_EPOCHS, QUICK_EPISODES = 6, 4
+
+
+class MlpTask(BuiltInTask):
+    """One hidden layer for each of `widths`, on an image's pixels."""
+
+    def build_host(self, number: int) -> nn.Module:
+        layers: OrderedDict[str, nn.Module] = OrderedDict(pixels=nn.Flatten())
+        inputs = math.prod(self.data.shape)
+        for i, width in enumerate(self.widths):
+            layers[f"block{i + 1}"], inputs = nn.Sequential(nn.Linear(inputs, width), nn.ReLU()), width
+        layers["head"] = nn.Linear(inputs, len(self.data.classes))
+        return nn.Sequential(layers)
+
+
+def mlp_task(args: Experiment, layers: int = 3) -> MlpTask:
+    images = task_from_flags(args)
+    settings = {item.name: getattr(images, item.name) for item in fields(images)}
+    return replace(MlpTask(**settings), widths=(64,) * layers, channels_last=False)
 
 
 @dataclass(slots=True)
@@ -36,8 +58,26 @@ class Args(Experiment):
 
     rounds: Count = 3
     """the three loops take turns at --num-envs episodes this many times, and the medians are reported"""
+    case: Literal["default", "long-mlp", "large-batch"] = "default"
+    """the environment itself; an MLP on its images, for 1,024 steps of 32; or its images at 32x32, 512 at a time"""
+    quick: bool = False
+    """finish in about a minute, with rougher figures: one round of 4 episodes of 6 epochs"""
     json: bool = False
     """print one JSON object"""
+
+    def make_task(self) -> MlpTask | None:
+        return mlp_task(self) if self.case == "long-mlp" else None
+
+
+def with_case(args: Args) -> Args:
+    if args.case != "default" and (args.host or args.env_id.startswith("text") or args.training != HostTraining()):
+        raise UserError(f"--case {args.case} needs images, and sets the host and its --host-* flags itself")
+    if args.case == "long-mlp":
+        mlp = HostTraining(host_optimizer="adamw", host_lr=3e-3, host_batch_size=32, host_batches=64)
+        args = replace(args, training=mlp)
+    elif args.case == "large-batch":
+        args = replace(args, training=HostTraining(host_image_size=32, host_batch_size=512))
+    return replace(args, rounds=1, epochs=QUICK_EPOCHS, num_envs=QUICK_EPISODES) if args.quick else args
 
 
 class PlantTwo:
@@ -143,7 +183,7 @@ def reference(setup: Setup, episodes: Sequence[tuple[int, list[Action]]]) -> tup
     setup = replace(setup, task=replace(setup.task, channels_last=False), machine=Machine(cuda=setup.machine.cuda))
     splits = [next(data.batches(s, torch.arange(data.count(s)), data.count(s), False)) for s in ("train", "val")]
     train, val = (TensorDataset(x.cpu(), y.cpu()) for x, y in splits)
-    PlainEpisode(setup, episodes[0][0]).play(episodes[0][1][:3], train, val)  # warm-up
+    PlainEpisode(setup, episodes[0][0]).play(episodes[0][1][:2], train, val)  # warm-up
     began = time.perf_counter()
     scores = [PlainEpisode(setup, task).play(actions, train, val) for task, actions in episodes]
     setup.machine.synchronize()
@@ -154,7 +194,7 @@ def limit(setup: Setup, episodes: Sequence[tuple[int, list[Action], list[State]]
     """Seconds of forward, backward and optimiser steps alone, with the seeds at the stages that they really had."""
     setup.machine.claim_process()
     setup, seconds = replace(setup, machine=Machine(cuda=setup.machine.cuda)), 0.0
-    for number, (task, actions, states) in enumerate([episodes[0], *episodes]):  # the first is a warm-up
+    for number, (task, actions, states) in enumerate([(episodes[0][0], episodes[0][1][:2], episodes[0][2]), *episodes]):
         episode = PlainEpisode(setup, task, fused=True)
         for epoch, action in enumerate(actions):
             episode.act(epoch, action)
@@ -168,7 +208,7 @@ def limit(setup: Setup, episodes: Sequence[tuple[int, list[Action], list[State]]
             for x, y in batches:
                 episode.train_batch(x, y, clip=False)
             setup.machine.synchronize()
-            seconds += (time.perf_counter() - began) * (number > 0)
+            seconds += (time.perf_counter() - began) * (number > 0)  # the first is a warm-up
             for slot, state in zip(episode.model.slots, states[epoch + 1].slots, strict=True):
                 slot.state = state
                 if state.blueprint is None:  # culled by the governor
@@ -176,34 +216,54 @@ def limit(setup: Setup, episodes: Sequence[tuple[int, list[Action], list[State]]
     return seconds
 
 
+def matrix_product_rate(machine: Machine) -> float:
+    """FLOPs a second on large float32 matrices, for one core or for the whole GPU."""
+    machine.claim_process()
+    size = 1024 if machine.device.type == "cpu" else 8192
+    matrix, times = torch.randn(size, size, device=machine.device), []
+    for _ in range(15):
+        began = time.perf_counter()
+        torch.mm(matrix, matrix)
+        machine.synchronize()
+        times.append(time.perf_counter() - began)
+    return 2 * size**3 / median(times)
+
+
 def main(args: Args) -> None:
     args.check()
+    args = with_case(args)
     args.machine.claim_process()
     setup, context = prepare(args), multiprocessing.get_context("spawn")
-    tasks, cores = [task_id("tuning", args.seed, n) for n in range(args.num_envs)], min(local_cores(), args.num_envs)
+    tasks = [task_id("tuning", args.seed, n) for n in range(args.num_envs)]
     seconds: dict[str, list[float]] = {"reference": [], "esper": [], "limit": []}
-    with (
-        Pool(setup, args.num_envs, args.num_workers) as pool,
-        ProcessPoolExecutor(1, context) as plain,
-        ProcessPoolExecutor(cores, context) as bare,
-    ):
-        pool.play(PlantTwo(), tasks if args.machine.compile else tasks[: max(1, pool.num_workers)])  # warm-up
+    pool, peaks = Pool(setup, args.num_envs, args.num_workers), []
+    workers = max(1, pool.num_workers)
+    processors = workers if args.machine.device.type == "cpu" else 1
+    with pool, ProcessPoolExecutor(1, context) as plain, ProcessPoolExecutor(workers, context) as bare:
+        started = [executor.submit(args.machine.synchronize) for executor in (plain, *[bare] * workers)]
+        pool.play(PlantTwo(), tasks if args.machine.compile else tasks[:workers])  # warm-up
+        wait(started)
         for _ in range(args.rounds):
             began = time.perf_counter()
             episodes = pool.play(PlantTwo(), tasks)
             seconds["esper"].append(time.perf_counter() - began)
             elapsed, scores = plain.submit(reference, setup, [(e.task, e.actions) for e in episodes]).result()
             seconds["reference"].append(elapsed)
-            shares = [[(e.task, e.actions, e.states) for e in episodes[i::cores]] for i in range(cores)]
-            seconds["limit"].append(sum(bare.map(limit, [setup] * cores, shares)) / cores)
+            shares = [[(e.task, e.actions, e.states) for e in episodes[i::workers]] for i in range(workers)]
+            seconds["limit"].append(sum(bare.map(limit, [setup] * workers, shares)) / workers)
+            peaks.append(sum(bare.map(matrix_product_rate, [args.machine] * processors)))
     rates = {name: args.num_envs / median(times) for name, times in seconds.items()}
     means = {"reference": fmean(scores), "esper": fmean(episode.validation_score for episode in episodes)}
+    flops = fmean(episode.states[-1].train_flops for episode in episodes)
+    of_peak = {name: rate * flops / median(peaks) for name, rate in rates.items()}
     if args.json:
-        print(json.dumps(rates | {"validation_score": means}))
+        print(json.dumps(rates | {"validation_score": means, "share_of_matrix_product_rate": of_peak}))
         return
+    print(f"{args.case} on {args.machine.device}, whose matrix products run at {median(peaks) / 1e9:,.0f} GFLOP/s")
     for name, rate in rates.items():
         score = f", validation score {means[name]:.2f}" if name in means else ""
-        print(f"{name:<10}{rate:8.3f} episodes/s, {rate / rates['reference']:.2f}x reference{score}")
+        ratios = f"{rate / rates['reference']:.2f}x reference, {100 * of_peak[name]:.2g}% of that rate"
+        print(f"{name:<10}{rate:8.3f} episodes/s, {ratios}{score}")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from esper_harness.data import Data, prepare_data
 from esper_harness.env import KIND, ORDER, VALIDATION, Environment, Task
 from esper_harness.errors import describe
 from esper_harness.files import digest
+from esper_harness.flat_optimizer import FlatOptimizer
 from esper_harness.host_file import host_file, load_builder
 from esper_harness.machine import Machine
 from esper_harness.metrics import Accuracy, Objective
@@ -116,6 +117,10 @@ class BuiltInTask(Task):
         return self.data.fingerprint
 
     @property
+    def copyable(self) -> bool:  # type: ignore[override]
+        return not self.host
+
+    @property
     def slots(self) -> tuple[str, ...]:  # type: ignore[override]
         return () if self.host else tuple(f"block{i + 1}" for i in range(len(self.widths)))
 
@@ -176,6 +181,10 @@ class BuiltInTask(Task):
         return Accuracy(self.loss, len(self.data.classes))
 
     def optimizer(self, host: nn.Module, machine: Machine) -> torch.optim.Optimizer:
+        if not self.host and self.device.type == "cpu":
+            if self.optimizer_name == "sgd":
+                return FlatOptimizer(host.parameters(), "sgd", self.max_grad_norm, self.lr)
+            return FlatOptimizer(host.parameters(), "adamw", self.max_grad_norm, self.lr, weight_decay=0.01)
         if self.optimizer_name == "adamw":
             return torch.optim.AdamW(host.parameters(), self.lr, fused=True)
         # Fused SGD needs every gradient in its first step. A user's host does not promise that, and if the scaler
@@ -187,7 +196,7 @@ class BuiltInTask(Task):
         group = env.optimizer.param_groups[0]
         group["lr"] = self.lr * min(1.0, (1 - env.progress) / DECAY_SHARE)
         env.backward(env.loss(batch))
-        if self.max_grad_norm and env.has_gradients():
+        if self.max_grad_norm and not isinstance(env.optimizer, FlatOptimizer) and env.has_gradients():
             nn.utils.clip_grad_norm_(group["params"], self.max_grad_norm, foreach=True)
         env.update()
 

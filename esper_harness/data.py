@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import math
 import os
 import shutil
 import sys
@@ -25,6 +26,7 @@ SPLITS = ("train", "val", "test")
 SHAPES_COUNTS = (20_000, 4_000, 4_000)
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 10_000
 TEXT_HELD_OUT_SHARE, MAX_TEXT_HELD_OUT = 0.05, 200_000
+VALUES_AT_ONCE = 1 << 18  # small batches are cut from one larger piece, which spares calls
 DOWNLOADS = (("fashion-mnist", "FashionMNIST"), ("cifar10", "CIFAR10"))
 
 
@@ -279,11 +281,12 @@ class Data:
     def batches(self, split: str, indices: Tensor, size: int, channels_last: bool) -> Iterator[tuple[Tensor, Tensor]]:
         if self.device.type == "cuda":
             indices = indices.pin_memory().to(self.device, non_blocking=True)
-        for chunk in indices.split(size):
+        for chunk in indices.split(size * max(1, VALUES_AT_ONCE // (size * math.prod(self.shape)))):
             x = self.tensors[f"{split}_x"].index_select(0, chunk)
             if self.context:
-                yield x[:, :-1].long(), x[:, 1:].long()
+                x, y = x[:, :-1].long(), x[:, 1:].long()
             else:
                 x = x.float().sub_(self.mean).div_(self.std).permute(0, 3, 1, 2)
                 x = x if channels_last else x.clone(memory_format=torch.contiguous_format)
-                yield x, self.tensors[f"{split}_y"].index_select(0, chunk)
+                y = self.tensors[f"{split}_y"].index_select(0, chunk)
+            yield from zip(x.split(size), y.split(size), strict=True)

@@ -1,12 +1,15 @@
 """A task says what is trained. An environment trains it, one epoch for each of a controller's actions."""
 
+import copy
+import functools
+import inspect
 import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, fields, is_dataclass
-from types import MappingProxyType
+from types import FunctionType, MappingProxyType
 from typing import Any
 
 import torch
@@ -14,7 +17,8 @@ from torch import Tensor, nn
 
 import esper_core as core
 from esper_core import Action, State, UserError, derive_seed, random_stream
-from esper_harness.growth import Growth
+from esper_harness.growth import Growth, HostFacts
+from esper_harness.identity import KNOWN_BLUEPRINTS
 from esper_harness.machine import Machine
 from esper_harness.metrics import Objective, choose_objective
 from esper_harness.seed_training import SEED_LR, SeedRate
@@ -46,6 +50,7 @@ class Task:
     metric: Any = None  # a method (output, labels) -> points; None takes the usual one for the labels
     fingerprint: str | None = None  # names the data. With it, twins are cached; it must change whenever the data does
     guard_early_epochs = True  # whether the governor judges an epoch before it has three to compare it with
+    copyable = False  # whether a deep copy of a host and its optimiser trains on just as they would
 
     def __getstate__(self) -> Any:
         """Esper's blueprint tables are read-only views, which pickle refuses."""
@@ -118,7 +123,12 @@ class Setup:
     rules: core.Rules
     prices: core.Prices
     machine: Machine
-    flop_counts: dict[str, Any] = field(default_factory=dict)  # this process's, by host
+    facts: dict[str, HostFacts] = field(default_factory=dict)  # this process's, by host
+
+    @property
+    def can_fork(self) -> bool:
+        """A compiled block, or a seed of a user's, may not survive a deep copy."""
+        return self.task.copyable and not self.machine.compile and self.blueprints.keys() <= KNOWN_BLUEPRINTS.keys()
 
     def build_host(self, number: int) -> nn.Module:
         with random_stream(derive_seed(number, WEIGHTS)):
@@ -149,6 +159,16 @@ class Setup:
         return core.repeat_first(core.unpack(next(self.batches(number, "train")), self.machine.device)[0], 2)
 
 
+@functools.cache
+def compiled_caller(machine: Machine, *kind_of_block: str) -> Callable[..., Any]:
+    """Torch keeps only eight graphs for one piece of code, so each kind of block gets a copy of its own."""
+
+    def call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    return machine.compiled(FunctionType(call.__code__.replace(), globals()), policy=False)
+
+
 class Environment:
     """One episode at a time. A task's `train_step` may use `host`, `optimizer`, `progress` and the methods it calls."""
 
@@ -177,12 +197,13 @@ class Environment:
             self.optimizer, self.scaler = task.optimizer(self.host, self.machine), self.machine.scaler()
             example = core.unpack(validation[0], self.device)[0]
             # Only a task with a fingerprint promises that hosts which print alike are alike.
-            counts = setup.flop_counts.setdefault(repr(self.host), {}) if task.fingerprint else None
+            facts = setup.facts.setdefault(repr(self.host), HostFacts()) if task.fingerprint else None
             self.growth = Growth(
                 core.GrownModel(self.host, setup.slots, example, setup.blueprints, setup.rules),
                 self.optimizer,
                 validation,
                 setup.epochs,
+                example=example,
                 objective=task.objective(self.host, validation),
                 blueprints=setup.blueprints,
                 prices=setup.prices,
@@ -190,18 +211,33 @@ class Environment:
                 seed_lr=task.seed_lr,
                 checkpoint_seeds=self.machine.checkpoint_seeds,
                 guard_early_epochs=task.guard_early_epochs,
-                flop_counts=counts,
+                facts=facts,
             )
         if self.machine.compile:
             self.compile_blocks()
         return self.growth.state
+
+    def fork(self) -> "Environment":
+        """A copy that goes on by itself, from between two epochs."""
+        growth = self.growth
+        constant = [self.setup, self.task, self.stream, growth.validation, growth.state, growth.objective]
+        constant += [*self.setup.blueprints.values(), *growth.governor.snapshot.values()]
+        shared = [*constant, growth.flops.passes, growth.validator.verdicts, self.batches]
+        with self.on_device():
+            other = copy.deepcopy(self, {id(part): part for part in shared})
+        other.batches = itertools.islice(self.setup.batches(self.number, "train"), self.steps_done, None)
+        other.growth.follow_optimizer()
+        return other
 
     def compile_blocks(self) -> None:
         """Hooks run outside `forward`, so seeds come and go without a recompile. Equal blocks share one graph."""
         for name in self.setup.slots:
             if not any(other.startswith(name + ".") for other in self.setup.slots):
                 block = self.host.get_submodule(name)
-                block.forward = self.machine.compiled(block.forward, policy=False)
+                # Torch 2.9 would compile again for each new bound method.
+                forward = block.forward
+                call = (forward.__func__, forward.__self__) if inspect.ismethod(forward) else (forward,)
+                block.forward = functools.partial(compiled_caller(self.machine, name, repr(block)), *call)
 
     def play_epoch(self, action: Action) -> State:
         self.train_epoch(action)
@@ -230,7 +266,7 @@ class Environment:
 
     def loss(self, batch: core.Batch) -> Tensor:
         inputs, labels = core.unpack(batch, self.device)
-        self.samples = len(core.all_tensors(inputs)[0])
+        self.samples = len(core.all_tensors(inputs)[0])  # a `train_step` may pass only a part of its batch
         with self.autocast():
             return self.task.loss(core.call_host(self.host, inputs), labels)
 

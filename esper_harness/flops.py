@@ -60,7 +60,7 @@ def seed_cost(blueprint: core.Blueprint | core.Branch, site: core.Site, input_gr
     with core.random_stream(0), core.sizing_device(site), torch.enable_grad():
         seed = core.build_seed(blueprint, site).eval()
         if isinstance(blueprint, core.Branch):
-            layout = site.source_layout if blueprint.bypass and site.source_layout else site.layout
+            layout = site.read_layout(blueprint.bypass)
             x, more = layout.to_grid(layout.noise(SAMPLES)), [site.layout.positions]
         else:
             x, more = site.layout.to_seed(site.layout.noise(SAMPLES)), []

@@ -58,7 +58,7 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, str, Any]:
     return model, prefix, group
 
 
-def check_arguments(validation: core.Batches, counts: dict[str, int | None], amounts: dict[str, Any]) -> None:
+def check_arguments(counts: dict[str, int | None], amounts: dict[str, Any]) -> None:
     epochs, steps = counts["epochs"], counts["steps"]
     if epochs is None and steps is None:
         raise UserError("give the grower epochs, or steps=: it needs to know how long the training is")
@@ -72,9 +72,14 @@ def check_arguments(validation: core.Batches, counts: dict[str, int | None], amo
             name == "seed_lr" and number <= 0
         ):
             raise UserError(f"{name} must be a finite number{', above 0' * (name == 'seed_lr')}, not {number!r}")
+
+
+def first_batch(validation: core.Batches) -> core.Batch:
     with core.random_stream(0):  # a DataLoader draws from the global stream when it starts
-        if isinstance(validation, Iterator | Mapping) or next(iter(validation), None) is None:
-            raise UserError("validation must be a list or DataLoader with at least one batch of (inputs, labels)")
+        batch = None if isinstance(validation, Iterator | Mapping) else next(iter(validation), None)
+    if batch is None:
+        raise UserError("validation must be a list or DataLoader with at least one batch of (inputs, labels)")
+    return batch
 
 
 def allow_backward(host: nn.Module, args: Any, output: Any) -> Any:
@@ -127,7 +132,8 @@ class Grower(Growth):
     ) -> None:
         started, amounts = time.perf_counter(), {"rent": rent, "compute_rent": compute_rent}
         counts = {"epochs": epochs, "steps": steps, "validation_samples": validation_samples}
-        check_arguments(validation, counts, amounts | ({} if seed_lr in (None, "host") else {"seed_lr": seed_lr}))
+        check_arguments(counts, amounts | ({} if seed_lr in (None, "host") else {"seed_lr": seed_lr}))
+        batch = first_batch(validation)
         host, prefix, group = unwrap(host)
         while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):  # Accelerate's or Lightning's
             optimizer = optimizer.optimizer  # type: ignore[union-attr]
@@ -138,11 +144,10 @@ class Grower(Growth):
             )
         blueprints = getattr(controller, "blueprint_table", BLUEPRINTS) if blueprints is None else blueprints
         device, epochs = next(host.parameters()).device, epochs or min(DECISIONS, steps or 1)
-        with core.random_stream(0):
-            self.example = core.repeat_first(core.unpack(next(iter(validation)), device)[0], 1)
+        self.example = core.repeat_first(core.unpack(batch, device)[0], 1)
         if steps or validation_samples:
             with core.random_stream(0):
-                size = validation_samples or sample_size(next(iter(validation)), (steps or 0) / epochs)
+                size = validation_samples or sample_size(batch, (steps or 0) / epochs)
                 validation = draw_sample(validation, size)
         try:
             objective = choose_objective(host, validation, loss_function, metric)
@@ -167,6 +172,7 @@ class Grower(Growth):
             optimizer,
             validation,
             epochs,
+            example=self.example,
             objective=objective,
             blueprints=blueprints,
             prices=core.Prices(float(rent), float(compute_rent)),
@@ -305,12 +311,12 @@ class Grower(Growth):
         self.seconds, self.clock = self.seconds + now - self.clock, now
         return self.state
 
-    def measure(self) -> Measurement:
+    def measure(self, fossils: bool = True) -> Measurement:
         """Under the autocast that the grower was created under, if any."""
         if not self.autocast[1]:
-            return super().measure()
+            return super().measure(fossils)
         with torch.autocast(self.device.type, self.autocast[0], cache_enabled=False):
-            return super().measure()
+            return super().measure(fossils)
 
     def mirror(self, other: nn.Module) -> None:
         """Keep a copy of the host, such as a moving average of its weights, supplied with the same seeds."""

@@ -17,6 +17,7 @@ from esper_harness.flops import FlopMeter, Seed
 from esper_harness.governor import Governor, batch_statistics
 from esper_harness.metrics import Objective
 from esper_harness.seed_training import SEED_LR, SeedRate, SeedTrainer
+from esper_harness.validating import Validator
 
 __all__: list[str] = []
 
@@ -24,6 +25,7 @@ HISTORY_EPOCHS = 3
 PLATEAU_POINTS = 0.5  # a smaller gain over the best metric so far lengthens the plateau
 STABLE_LOSS_FALL = 0.05  # the latch closes in the first epoch whose loss falls by less than this share
 FAILURE_DECAY = 0.8
+FOSSIL_EPOCHS = 4  # nothing can be decided about a fossil, so its contribution is measured this seldom, and at the end
 # Over the root of the number of labels, it is the standard error of a contribution that changes a tenth of the answers.
 CONTRIBUTION_NOISE = 100 * math.sqrt(0.1)
 
@@ -47,6 +49,14 @@ class Measurement(NamedTuple):
     finite: bool
     labels: float  # that counted
     slots: tuple[SlotMeasurement, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class HostFacts:
+    """What takes passes through a host to find out. Episodes of equal hosts may share it."""
+
+    flop_counts: dict[Any, Any] = field(default_factory=dict)
+    restart_verdicts: dict[Any, bool] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -83,7 +93,7 @@ def root_mean_square(gradients: list[Tensor], count: int) -> Tensor:
 
 
 class Growth:
-    """An epoch is `act`, then `step` after each backward pass, then `end_epoch`. Seeds learn when `optimizer` steps.
+    """An epoch is `act`, `after_backward` for each pass, then `end_epoch`. Seeds learn when `optimizer` steps.
 
     It has no training loop: `Environment` drives it, or a user does through `Grower`. With a process `group`, the
     ranks pool their measurements and their seeds' gradients.
@@ -96,6 +106,7 @@ class Growth:
         validation: core.Batches,
         epochs: int,
         *,
+        example: core.Inputs,
         objective: Objective,
         blueprints: core.Blueprints,
         prices: core.Prices,
@@ -103,7 +114,7 @@ class Growth:
         seed_lr: SeedRate,
         checkpoint_seeds: bool = False,
         guard_early_epochs: bool = True,
-        flop_counts: dict[Any, Any] | None = None,
+        facts: HostFacts | None = None,
         group: Any = None,
     ) -> None:
         self.model, self.optimizer, self.validation, self.epochs = model, optimizer, validation, epochs
@@ -115,24 +126,26 @@ class Growth:
             raise UserError(
                 f"no blueprint fits these slots; their names must start with one of {sorted(set(families))}"
             )
-        with core.random_stream(0):  # a DataLoader draws from the global stream when it starts
-            example = core.unpack(next(iter(validation)), self.device)[0]
-        self.flops = FlopMeter(model, example, {} if flop_counts is None else flop_counts)
-        if seed_lr is None and any(isinstance(blueprint, core.Branch) for blueprint in blueprints.values()):
+        facts = facts or HostFacts()
+        self.flops = FlopMeter(model, example, facts.flop_counts)
+        self.validator = Validator(model, objective.tally, facts.restart_verdicts)
+        if seed_lr is None and core.has_branches(blueprints):
             seed_lr = SEED_LR
         self.trainer, self.governor = SeedTrainer(model.slots, optimizer, seed_lr, group), Governor(model)
-        self.trainer.follow_slots()
         self.starved: dict[SeedSlot, int] = {}  # new seeds, until their first gradient: the passes without one
         self.progress = Progress()
-        self.step_hook = None
-        if optimizer is not None and hasattr(optimizer, "register_step_post_hook"):
-            # Weakly, or the optimiser and this object would keep each other, and the host, in memory.
-            stepped = weakref.WeakMethod(self.update_seeds)
-            self.step_hook = optimizer.register_step_post_hook(lambda *_: (update := stepped()) and update())
+        self.follow_optimizer()
         self.measured = self.measure()
         if not self.measured.finite:
             raise UserError("the host's loss or weights are not finite before any training")
         self.conclude()
+
+    def follow_optimizer(self) -> None:
+        self.step_hook = None
+        if self.optimizer is not None and hasattr(self.optimizer, "register_step_post_hook"):
+            # Weakly, or the optimiser and this object would keep each other, and the host, in memory.
+            stepped = weakref.WeakMethod(self.update_seeds)
+            self.step_hook = self.optimizer.register_step_post_hook(lambda *_: (update := stepped()) and update())
 
     @property
     def device(self) -> torch.device:
@@ -271,8 +284,9 @@ class Growth:
 
     def end_epoch(self) -> State:
         """Measure, let the governor judge the epoch, and move the seeds on."""
-        progress, seen = self.progress, self.measure()
-        progress.epoch, progress.acted = progress.epoch + 1, False
+        progress, ended = self.progress, self.epoch + 1
+        seen = self.measure(fossils=ended % FOSSIL_EPOCHS == 0 or ended >= self.epochs)
+        progress.epoch, progress.acted = ended, False
         progress.train_losses, progress.gradient_rms, progress.epoch_steps = [], {}, 0
         if cause := self.ruin(seen):
             seen = self.roll_back(cause, seen)
@@ -289,15 +303,18 @@ class Growth:
         self.conclude()
         return self.state
 
-    def measure(self) -> Measurement:
-        """It costs one device sync."""
+    def measure(self, fossils: bool = True) -> Measurement:
+        """It costs one device sync, and another where the host's first part is frozen."""
         progress, slots = self.progress, self.model.slots
-        seen, zero = self.model.validate(self.validation, self.objective.tally), torch.zeros((), device=self.device)
+        joined = [slot for slot in slots if slot.state.alpha > 0 and not slot.muted]
+        judged = [slot for slot in joined if fossils or slot.state.stage != Stage.FOSSILIZED]
+        seen = self.validator.validate(self.validation, judged, self.last_frozen_slot())
+        zero = torch.zeros((), device=self.device)
         # Micro-batches' losses add up to their step's, as their gradients do. A NaN that did harm shows elsewhere.
         losses = torch.stack([zero, *(loss.to(zero) for loss in progress.train_losses)])
         train_loss = losses.nan_to_num(0.0, 0.0, 0.0).sum() / (progress.epoch_steps or len(progress.train_losses) or 1)
         rms = torch.stack([progress.gradient_rms.get(index, zero).to(zero) for index in range(-1, len(slots))])
-        parts = [train_loss, self.governor.weights_sum(), rms, seen.tally, *seen.tally_without, *seen.activations]
+        parts = [train_loss, self.governor.weights_sum(), rms, seen.tally, *seen.activations, *seen.tallies_without]
         flat = torch.cat([part.to(zero).flatten() for part in parts])
         ranks = 1 if self.group is None else dist.get_world_size(self.group)
         if self.group is not None:
@@ -311,19 +328,30 @@ class Growth:
         start_loss = progress.losses[0] if progress.losses else loss
         metric, found = self.objective.points(tally, start_loss), []
         for i, slot in enumerate(slots):
-            contribution = metric - self.objective.points(rest[i], start_loss) if slot.state.alpha > 0 else None
-            mean, std, dead_share, source_rms = rest[len(slots) + i]
+            contribution = slot.state.contribution_points if slot in joined else None
+            if slot in judged:
+                contribution = metric - self.objective.points(rest[len(slots) + judged.index(slot)], start_loss)
+            mean, std, dead_share, source_rms = rest[i]
             found.append(SlotMeasurement(mean, std, dead_share, source_rms, seed_rms[i], contribution))
         finite = math.isfinite(loss + metric + weights)
         train = train if progress.train_losses else loss
         return Measurement(loss, metric, train, host_rms, finite, tally[1] * ranks, tuple(found))
+
+    def last_frozen_slot(self) -> SeedSlot | None:
+        """The last slot up to which nothing trains."""
+        last = None
+        for slot, trains in zip(self.model.slots, self.flops.host_pass(()).output_has_gradient, strict=True):
+            if trains or slot.state.alpha > 0:
+                break
+            last = slot
+        return last
 
     def ruin(self, seen: Measurement) -> str | None:
         if not seen.finite:
             return "non-finite loss"
         if self.guard_early_epochs and self.governor.is_early_spike(seen.loss):
             with batch_statistics(self.model.host):
-                if self.governor.is_early_spike(self.measure().loss):
+                if self.governor.is_early_spike(self.measure(fossils=False).loss):
                     return "loss spike"
         return self.governor.verdict(seen.loss, seen.metric, self.objective.chance)
 

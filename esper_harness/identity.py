@@ -128,7 +128,7 @@ def attention(source: Layout, site: Site) -> tuple[nn.Module, int]:
 
 
 def build(hidden: Hidden, bypass: bool, site: Site) -> nn.Module:
-    source = site.source_layout if bypass and site.source_layout else site.layout
+    source = site.read_layout(bypass)
     return IdentitySeed(*hidden(source, site), source, site.layout)
 
 

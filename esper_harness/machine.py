@@ -66,15 +66,14 @@ class Machine:
         """One thread, so that results do not depend on the number of cores; more cores run more processes."""
         torch.set_num_threads(1)
         torch.backends.cudnn.deterministic = self.torch_deterministic
-        if self.compile:  # the blocks of every kind of host share one `forward`
-            torch.compiler.config.recompile_limit = 256
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         if platform.libc_ver()[0] == "glibc":
             # By default glibc returns each batch's activations to the kernel, and faults them in again.
-            libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+            libc, trim_threshold, mmap_threshold, fast_bins = ctypes.CDLL(None), -1, -3, 1
             libc.mallopt(trim_threshold, 256 << 20)
             libc.mallopt(mmap_threshold, 32 << 20)
+            libc.mallopt(fast_bins, 0)  # every large allocation would stop to merge them
 
     def autocast(self) -> torch.autocast:
         dtype = torch.bfloat16 if self.amp_dtype == "bf16" else torch.float16

@@ -3,9 +3,10 @@
 import functools
 import multiprocessing
 import signal
+import sys
 import traceback
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, Self
@@ -26,6 +27,8 @@ Jobs = dict[int, Any]  # environment number -> its argument
 
 
 class Worker:
+    """Environments with one task are one object for as long as they get the same actions."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup, self.device = setup, setup.machine.device
         self.envs: dict[int, Environment] = {}
@@ -34,15 +37,35 @@ class Worker:
         ]
 
     def reset(self, jobs: Jobs) -> Jobs:
-        self.envs = {i: Environment(self.setup, self.streams[n % GPU_STREAMS]) for n, i in enumerate(jobs)}
-        return {i: self.envs[i].reset(number) for i, number in jobs.items()}
+        self.envs = {}
+        begun: dict[int, Environment] = {}
+        for i, number in jobs.items():
+            if number not in begun or not self.setup.can_fork:
+                begun[number] = Environment(self.setup, self.streams[len(begun) % GPU_STREAMS])
+                begun[number].reset(number)
+            self.envs[i] = begun[number]
+        return {i: env.growth.state for i, env in self.envs.items()}
+
+    def part_ways(self, jobs: Jobs) -> dict[Environment, Action]:
+        """Fork each environment that gets several actions. It returns each distinct environment's action."""
+        ways: dict[Environment, dict[Any, Environment]] = {}
+        for i, action in jobs.items():
+            env, choice = self.envs[i], (action, getattr(action, "why", None))
+            forks = ways.setdefault(env, {choice: env})
+            if choice not in forks:
+                forks[choice] = env.fork()
+            self.envs[i] = forks[choice]
+        return {self.envs[i]: action for i, action in jobs.items()}
 
     def play_epoch(self, jobs: Jobs) -> Jobs:
+        actions = self.part_ways(jobs)
         if self.device.type == "cpu":  # one at a time, while its weights are in the cache
-            return {i: self.envs[i].play_epoch(action) for i, action in jobs.items()}
-        for i, action in jobs.items():
-            self.envs[i].train_epoch(action)
-        return {i: self.envs[i].end_epoch() for i in jobs}
+            states = {env: env.play_epoch(action) for env, action in actions.items()}
+        else:
+            for env, action in actions.items():
+                env.train_epoch(action)
+            states = {env: env.end_epoch() for env in actions}
+        return {i: states[self.envs[i]] for i in jobs}
 
     def report(self, jobs: Jobs) -> Jobs:
         return {i: (self.setup.task.kind(self.envs[i].number), self.envs[i].growth.events) for i in jobs}
@@ -73,6 +96,19 @@ def serve(connection: Connection, setup: Setup) -> None:
             connection.send(worker.run(*connection.recv()))
 
 
+@contextmanager
+def holding_interrupts() -> Iterator[None]:
+    """A child starts with its parent's blocked signals, so Ctrl-C cannot land in the middle of its imports."""
+    if sys.platform == "win32":  # which has no signal masks
+        yield
+        return
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
 class Pool:
     """Neighbouring environments, which share a task and cost much the same, go to different workers.
 
@@ -99,13 +135,9 @@ class Pool:
         for _ in range(self.num_workers):
             ours, theirs = context.Pipe()
             process = context.Process(target=serve, args=(theirs, self.setup), daemon=True)
-            # A child starts with its parent's blocked signals, so Ctrl-C cannot land in the middle of its imports.
-            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-            try:
+            with holding_interrupts():
                 process.start()
                 self.workers.append((process, ours))
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
             theirs.close()
         return self
 
@@ -132,7 +164,7 @@ class Pool:
             process.join(5)
             code = process.exitcode or 0
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            hint = "; the machine may have run out of memory" if code == -signal.SIGKILL else ""
+            hint = "; the machine may have run out of memory" if how.endswith("SIGKILL") else ""
             raise RunFailure(f"worker process {process.pid} {how}{hint}") from None
         for reply in replies:
             if isinstance(reply, Exception):

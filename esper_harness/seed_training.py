@@ -6,9 +6,10 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, Optimizer
 
 from esper_core import SeedSlot
+from esper_harness.flat_optimizer import FlatOptimizer
 
 __all__: list[str] = []
 
@@ -31,9 +32,9 @@ class SeedTrainer:
         self, slots: Sequence[SeedSlot], host_optimizer: Optimizer | None, seed_lr: SeedRate, group: Any = None
     ) -> None:
         self.slots, self.host_optimizer, self.group = slots, host_optimizer, group
-        self.optimizers: dict[SeedSlot, Optimizer] = {}
+        self.optimizers: dict[SeedSlot, FlatOptimizer] = {}
         self.seeds: dict[SeedSlot, nn.Module] = {}  # the ones that the optimisers were made for
-        self.gradients: dict[nn.Parameter, Tensor] = {}  # summed since the last step
+        self.gradients: dict[Tensor, Tensor] = {}  # summed since the last step
         self.host_peak = 0.0
         self.schedule()
         sound = any(
@@ -60,12 +61,12 @@ class SeedTrainer:
             if slot.seed is not None:
                 self.seeds[slot], self.optimizers[slot] = slot.seed, self.make_optimizer(slot)
 
-    def make_optimizer(self, slot: SeedSlot) -> Optimizer:
-        # The gate's gradients start later than the seed's, and fused SGD needs a group's to start together.
+    def make_optimizer(self, slot: SeedSlot) -> FlatOptimizer:
+        # The gate's gradients start later than the seed's, and a group counts its steps together.
         groups = [{"params": list(module.parameters())} for module in (slot.seed, slot.gate) if module is not None]
-        if self.seed_lr == "host" and isinstance(self.host_optimizer, SGD):
-            return SGD(groups, momentum=0.9, nesterov=True, fused=True)
-        return AdamW(groups, weight_decay=0.0, fused=True)
+        host = self.host_optimizer
+        host_is_sgd = isinstance(host, SGD) or (isinstance(host, FlatOptimizer) and host.defaults["kind"] == "sgd")
+        return FlatOptimizer(groups, "sgd" if self.seed_lr == "host" and host_is_sgd else "adamw", SEED_MAX_GRAD_NORM)
 
     def parameters(self, slot: SeedSlot) -> list[nn.Parameter]:
         return [p for group in self.optimizers[slot].param_groups for p in group["params"]]
@@ -93,6 +94,7 @@ class SeedTrainer:
             for parameter, part in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
                 self.gradients[parameter] = torch.empty_like(parameter).copy_(part.view(parameter.shape))
 
+    @torch.no_grad()
     def apply(self) -> None:
         share = self.schedule()
         rate = highest_rate(self.host_optimizer) if self.seed_lr == "host" else self.seed_lr * share
@@ -102,27 +104,13 @@ class SeedTrainer:
             parameters = [p for p in self.parameters(slot) if p in self.gradients]
             if not parameters:
                 continue
-            self.follow_cast(slot, parameters[0])
-            for parameter in parameters:
-                parameter.grad = self.gradients[parameter].to(parameter)
-            nn.utils.clip_grad_norm_(parameters, SEED_MAX_GRAD_NORM, foreach=True)
-            for parameter in parameters:
-                parameter.grad.nan_to_num_(0.0, 0.0, 0.0)  # type: ignore[union-attr]
+            if parameters[0].element_size() < 4:  # the user has cast the host, and its seeds with it
+                slot.float()
             for group in optimizer.param_groups:
                 group["lr"] = rate
-            optimizer.step()
-            for parameter in parameters:
-                parameter.grad = None
+            optimizer.take(self.gradients).nan_to_num_(0.0, 0.0, 0.0)
+            optimizer.descend(self.gradients)
         self.gradients = {}
-
-    def follow_cast(self, slot: SeedSlot, weight: Tensor) -> None:
-        """The user may have moved or cast the host, and its seeds with it."""
-        if weight.element_size() < 4:
-            slot.float()
-        optimizer = self.optimizers[slot]
-        moment = next(reversed(optimizer.state.get(weight, {}).values()), weight)
-        if (moment.device, moment.dtype) != (weight.device, weight.dtype):
-            optimizer.load_state_dict(optimizer.state_dict())  # which casts the state to its weights
 
     def state_dict(self) -> dict[str, Any]:
         seeds = {self.slots.index(slot): optimizer.state_dict() for slot, optimizer in self.optimizers.items()}

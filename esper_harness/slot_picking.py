@@ -110,7 +110,7 @@ def pick_slots(host: nn.Module, example: core.Inputs, blueprints: core.Blueprint
     """
     outline = Outline(host, example)
     ends, blocks = outline.ends_of_blocks(), outline.repeated_blocks()
-    released = not any(isinstance(blueprint, core.Branch) for blueprint in blueprints.values())
+    released = not core.has_branches(blueprints)
     plain = isinstance(outline.calls[""].output, Tensor)
     plain &= not any(isinstance(outline.modules[name], OUTSIDE_THE_BLOCKS) for name in ends)
     found = ends if released and plain else blocks or ends

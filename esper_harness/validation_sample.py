@@ -52,6 +52,7 @@ def joined(rows: list[core.Batch]) -> core.Batch:
 def draw_sample(batches: core.Batches, size: int) -> core.Batches:
     """`size` samples from all over, since data may be sorted by class. Batches that cannot be split are all kept."""
     rng, kept, count, largest = random.Random(0), list[tuple[float, int, Any]](), 0, 1
+    whole = []
     for batch in batches:
         if not has_rows(batch):
             return batches
@@ -62,8 +63,10 @@ def draw_sample(batches: core.Batches, size: int) -> core.Batches:
                 sample = core.map_tensors(lambda x, row=row: x[row : row + 1].clone(), batch)  # type: ignore[misc]
                 (heapq.heappush if len(kept) < size else heapq.heapreplace)(kept, (key, count + row, sample))
         count, largest = count + rows, max(largest, rows)
+        if count <= size:
+            whole.append(core.map_tensors(torch.clone, batch))
     if count <= size:
-        return batches
+        return whole
 
     def shape(row: core.Batch) -> list[torch.Size]:
         return [x.shape for x in core.all_tensors(row)]

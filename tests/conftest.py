@@ -3,10 +3,6 @@ import os
 
 import pytest
 import torch
-from hypothesis import settings
-
-settings.register_profile("esper", deadline=None, derandomize=True, database=None)
-settings.load_profile("esper")
 
 
 def pytest_addoption(parser):

@@ -10,7 +10,7 @@ from test_seeds import LENIENT, only
 import ppo_lstm_factored as ppo
 from esper_core import WAIT
 from esper_harness.checkpoint import save_checkpoint
-from esper_harness.env import Environment
+from esper_harness.env import Environment, compiled_caller
 from esper_harness.machine import Machine
 
 
@@ -89,13 +89,15 @@ def graphs(monkeypatch):
     """Compile with a backend that notes each graph."""
     seen, real = [], torch.compile
     torch.compiler.reset()
+    compiled_caller.cache_clear()
 
     def noting(graph, inputs):
         seen.append(graph.code)
         return graph.forward
 
     monkeypatch.setattr(torch, "compile", lambda function, **options: real(function, **options | {"backend": noting}))
-    return seen
+    yield seen
+    compiled_caller.cache_clear()
 
 
 def test_the_update_compiles_once_without_breaks_and_checkpoints_move_both_ways(graphs):
@@ -121,14 +123,24 @@ def test_host_blocks_do_not_recompile_as_seeds_come_and_go(graphs):
     assert len(graphs) == count > 0
 
 
+def test_more_kinds_of_block_are_compiled_than_torch_keeps_for_one_function(graphs):
+    env = environment("--compile")
+    for number in range(8):
+        env.reset(number)
+        env.play_epoch(WAIT)
+    assert len(graphs) >= compiled_caller.cache_info().currsize > 8
+
+
 def test_a_failed_compile_is_reported(monkeypatch, refused):
     def broken(graph, inputs):
         raise RuntimeError("no C++ compiler")
 
     real = torch.compile
     torch.compiler.reset()
+    compiled_caller.cache_clear()
     monkeypatch.setattr(torch, "compile", lambda function, **options: real(function, **options | {"backend": broken}))
     message = refused(ppo, "--compile", status=1)
+    compiled_caller.cache_clear()
     assert "--compile" in message and "no C++ compiler" in message
 
 

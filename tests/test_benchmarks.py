@@ -23,7 +23,7 @@ def results(monkeypatch):
 def test_the_reference_loop_plays_the_same_episodes_as_esper():
     flags = "--json --rounds 1 --num-envs 1 --host-kinds healthy --host-optimizer adamw --host-val-size 256"
     printed = json.loads(finish(start(ROOT / "benchmarks/throughput.py", TINY, flags)).splitlines()[-1])
-    assert printed.keys() == {"reference", "esper", "limit", "validation_score"}
+    assert printed.keys() == {"reference", "esper", "limit", "validation_score", "share_of_matrix_product_rate"}
     assert printed["validation_score"]["reference"] == pytest.approx(printed["validation_score"]["esper"], abs=0.5)
 
 

@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import environment, finish, run, start
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from PIL import Image
+from properties import HealthCheck, given, settings, st
 
 import heuristic_baseline as baselines
 from esper_core import UserError

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import ROOT, SAMPLES, Garden, rows, run
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from properties import HealthCheck, given, settings, st
 from torch import nn
 
 import compare_runs

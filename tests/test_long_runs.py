@@ -43,14 +43,18 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 # Imports once, then forks a job for each kill. Each is killed at a random moment after it has begun to work.
 KILLER = """
-import multiprocessing, random, sys, time
+import gc, multiprocessing, random, sys, time
 from pathlib import Path
 import torch, torch._dynamo
 import ppo_lstm_factored as ppo
-from esper_harness import plots
+from esper_harness import evaluation
 from esper_harness.cli import cli
 
+evaluation.draw_timeline = lambda *arguments: None
+# So that no job pays for torch's lazy imports and first kernels.
+cli(ppo.Args, ppo.main, [*sys.argv[2:], "--run-dir", "warm-up", "--total-timesteps", "16"])
 rng, log = random.Random(0), Path("killed/growth.jsonl")
+gc.freeze()
 for kill in range(21):
     known = set(log.parent.glob("events.*"))
     job = multiprocessing.get_context("fork").Process(target=cli, args=(ppo.Args, ppo.main, sys.argv[2:]))
@@ -77,11 +81,11 @@ def assert_same_run(a, b):
 @linux
 def test_a_run_killed_twenty_times_ends_like_one_never_interrupted():
     flags = "--total-timesteps 320"
-    run(ppo, "--run-dir warm-up")
+    run(ppo, "--run-dir first --eval-episodes 0")
     began = time.monotonic()
     run(ppo, flags, "--run-dir whole")
     Path("killer.py").write_text(KILLER)
-    longest = str((time.monotonic() - began) / 10)
+    longest = str((time.monotonic() - began) / 12)
     output = finish(start("killer.py", longest, TINY, TINY_PPO, flags, "--run-dir killed --resume auto"))
     assert re.findall(r"exit (\S+)", output)[-1] == "0"
     assert output.count("exit -9") >= 15 and "resumed at step" in output

@@ -4,8 +4,7 @@ import math
 import pytest
 import torch
 from helpers import Garden, Recall, curve, events, run, same, train_on, weights
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from properties import given, settings, st
 
 import ppo_lstm_factored as ppo
 from esper_core import Action, Op, RewardConfig, make_reward

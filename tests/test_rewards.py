@@ -4,8 +4,7 @@ from dataclasses import fields, replace
 import pytest
 import torch
 from helpers import Garden
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from properties import given, settings, st
 from torch import nn
 
 import esper_core as core

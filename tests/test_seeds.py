@@ -9,8 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import Garden, environment, planting, same
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from properties import given, settings, st
 from torch import nn
 
 import esper_core as core
