@@ -5,6 +5,7 @@ python benchmarks/grower_cost.py --model gpt2 --frozen
 """
 
 import time
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -106,6 +107,7 @@ class Loop:
 
 
 def main(args: Args) -> None:
+    warnings.filterwarnings("ignore", "a copy of this model")  # the other loops' models are no moving averages
     validation, batches = loader(args, VALIDATION_SAMPLES), list(loader(args, 4096))
     Loop(args, validation, 0).step(batches[0])  # torch's lazy imports and kernels are no cost of the loop's
     plain, idle, growing = (Loop(args, validation, seeds) for seeds in (None, 0, 4))
