@@ -582,10 +582,11 @@ def build_seed(blueprint: Blueprint | Branch, site: Site) -> nn.Module:
     return seed
 
 
-def safe_for_group_norm(module: nn.Module, args: tuple[Tensor]) -> Tensor:
+def safe_for_group_norm(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """On the CPU, torch 2.9's backward pass crashes the process on a channels-last input that needs no gradient."""
-    (x,) = args
-    return x.clone(memory_format=torch.contiguous_format) if torch.is_grad_enabled() and not x.requires_grad else x
+    if args and torch.is_grad_enabled() and not args[0].requires_grad:
+        return args[0].clone(memory_format=torch.contiguous_format), *args[1:]
+    return args
 
 
 def sizing_device(site: Site) -> torch.device:

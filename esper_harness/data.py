@@ -289,4 +289,5 @@ class Data:
                 x = x.float().sub_(self.mean).div_(self.std).permute(0, 3, 1, 2)
                 x = x if channels_last else x.clone(memory_format=torch.contiguous_format)
                 y = self.tensors[f"{split}_y"].index_select(0, chunk)
-            yield from zip(x.split(size), y.split(size), strict=True)
+            for first in range(0, len(chunk), size):
+                yield x[first : first + size], y[first : first + size]

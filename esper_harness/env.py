@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import esper_core as core
 from esper_core import Action, State, UserError, derive_seed, random_stream
-from esper_harness.growth import Growth, HostFacts
+from esper_harness.growth import Growth
 from esper_harness.identity import KNOWN_BLUEPRINTS
 from esper_harness.machine import Machine
 from esper_harness.metrics import Objective, choose_objective
@@ -123,7 +123,7 @@ class Setup:
     rules: core.Rules
     prices: core.Prices
     machine: Machine
-    facts: dict[str, HostFacts] = field(default_factory=dict)  # this process's, by host
+    flop_counts: dict[str, Any] = field(default_factory=dict)  # this process's, by host
 
     @property
     def can_fork(self) -> bool:
@@ -197,7 +197,7 @@ class Environment:
             self.optimizer, self.scaler = task.optimizer(self.host, self.machine), self.machine.scaler()
             example = core.unpack(validation[0], self.device)[0]
             # Only a task with a fingerprint promises that hosts which print alike are alike.
-            facts = setup.facts.setdefault(repr(self.host), HostFacts()) if task.fingerprint else None
+            counts = setup.flop_counts.setdefault(repr(self.host), {}) if task.fingerprint else None
             self.growth = Growth(
                 core.GrownModel(self.host, setup.slots, example, setup.blueprints, setup.rules),
                 self.optimizer,
@@ -211,7 +211,7 @@ class Environment:
                 seed_lr=task.seed_lr,
                 checkpoint_seeds=self.machine.checkpoint_seeds,
                 guard_early_epochs=task.guard_early_epochs,
-                facts=facts,
+                flop_counts=counts,
             )
         if self.machine.compile:
             self.compile_blocks()
@@ -222,10 +222,13 @@ class Environment:
         growth = self.growth
         constant = [self.setup, self.task, self.stream, growth.validation, growth.state, growth.objective]
         constant += [*self.setup.blueprints.values(), *growth.governor.snapshot.values()]
-        shared = [*constant, growth.flops.passes, growth.validator.verdicts, self.batches]
+        shared = [*constant, growth.flops.passes, self.batches]
         with self.on_device():
             other = copy.deepcopy(self, {id(part): part for part in shared})
         other.batches = itertools.islice(self.setup.batches(self.number, "train"), self.steps_done, None)
+        for name, value in vars(self.optimizer).items():  # a copy loses its flags, such as that it can unscale
+            if isinstance(value, bool):
+                setattr(other.optimizer, name, value)
         other.growth.follow_optimizer()
         return other
 

@@ -35,11 +35,11 @@ class FlatOptimizer(torch.optim.Optimizer):
     ) -> None:
         super().__init__(groups, {"kind": kind, "max_norm": max_norm, "lr": lr, "weight_decay": weight_decay})
 
-    def flatten(self) -> Tensor:
+    def flatten(self, first: Tensor) -> Tensor:
         """Make the flat tensors, and turn whatever state there is into views of them."""
         names, groups = MOMENTS[self.defaults["kind"]], [group["params"] for group in self.param_groups]
         sizes = [sum(weight.numel() for weight in weights) for weights in groups]
-        flat = groups[0][0].new_zeros(1 + len(names), sum(sizes))
+        flat = first.new_zeros(1 + len(names), sum(sizes))
         self.vectors = []
         for weights, rows in zip(groups, flat.split(sizes, 1), strict=True):
             pieces = {}
@@ -50,15 +50,15 @@ class FlatOptimizer(torch.optim.Optimizer):
                     state[name] = moment if state.get(name) is None else moment.copy_(state[name])
                 state["step"] = int(state.get("step", 0))
             self.vectors.append(Vectors(rows[0], tuple(rows[1:]), pieces))
-        self.first_state = self.state[groups[0][0]]
+        self.first_state = self.state[first]
         return flat[0]
 
     def take(self, gradients: Mapping[Tensor, Tensor]) -> Tensor:
         """These weights' gradients as one clipped vector, for `descend`."""
-        first, flat = self.param_groups[0]["params"][0], self.gradient
+        first, flat = next(weight for group in self.param_groups for weight in group["params"]), self.gradient
         moved = flat is not None and (flat.device, flat.dtype) != (first.device, first.dtype)
         if flat is None or moved or self.state.get(first) is not self.first_state:  # it was cleared, or loaded
-            flat = self.gradient = self.flatten()
+            flat = self.gradient = self.flatten(first)
         for vectors in self.vectors:
             for weight, piece in vectors.pieces.items():
                 if weight in gradients:

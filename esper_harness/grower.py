@@ -355,6 +355,7 @@ class Grower(Growth):
                     slot.blueprints = {
                         name: KNOWN_BLUEPRINTS[name] for name in slot.blueprints.keys() & KNOWN_BLUEPRINTS
                     }
+        self.validator.kept = []
         if self.step_hook is not None:
             self.step_hook.remove()
         return self.model.host

@@ -51,14 +51,6 @@ class Measurement(NamedTuple):
     slots: tuple[SlotMeasurement, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class HostFacts:
-    """What takes passes through a host to find out. Episodes of equal hosts may share it."""
-
-    flop_counts: dict[Any, Any] = field(default_factory=dict)
-    restart_verdicts: dict[Any, bool] = field(default_factory=dict)
-
-
 @dataclass(slots=True)
 class Progress:
     """The episode so far, in plain values."""
@@ -114,7 +106,7 @@ class Growth:
         seed_lr: SeedRate,
         checkpoint_seeds: bool = False,
         guard_early_epochs: bool = True,
-        facts: HostFacts | None = None,
+        flop_counts: dict[Any, Any] | None = None,
         group: Any = None,
     ) -> None:
         self.model, self.optimizer, self.validation, self.epochs = model, optimizer, validation, epochs
@@ -126,9 +118,8 @@ class Growth:
             raise UserError(
                 f"no blueprint fits these slots; their names must start with one of {sorted(set(families))}"
             )
-        facts = facts or HostFacts()
-        self.flops = FlopMeter(model, example, facts.flop_counts)
-        self.validator = Validator(model, objective.tally, facts.restart_verdicts)
+        self.flops = FlopMeter(model, example, {} if flop_counts is None else flop_counts)
+        self.validator = Validator(model, objective.tally)
         if seed_lr is None and core.has_branches(blueprints):
             seed_lr = SEED_LR
         self.trainer, self.governor = SeedTrainer(model.slots, optimizer, seed_lr, group), Governor(model)
@@ -304,7 +295,7 @@ class Growth:
         return self.state
 
     def measure(self, fossils: bool = True) -> Measurement:
-        """It costs one device sync, and another where the host's first part is frozen."""
+        """It costs one device sync, and a few more where restarts have to be tried."""
         progress, slots = self.progress, self.model.slots
         joined = [slot for slot in slots if slot.state.alpha > 0 and not slot.muted]
         judged = [slot for slot in joined if fossils or slot.state.stage != Stage.FOSSILIZED]

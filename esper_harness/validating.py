@@ -5,7 +5,6 @@ host, which is as in the last epoch.
 """
 
 import functools
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
@@ -19,6 +18,8 @@ from esper_core import SeedSlot, UserError
 __all__: list[str] = []
 
 MAX_KEPT_BYTES = 256 << 20  # of a frozen part's activations
+MIN_BATCHES = 3  # with fewer, trying a restart out costs as much as it can save
+FILLER = 0.5  # a valid probability and index, so that a host which uses it trips no assertion on a GPU
 
 
 class Validation(NamedTuple):
@@ -30,7 +31,7 @@ class Validation(NamedTuple):
 class Restart(NamedTuple):
     """What a forward pass needs to begin at a slot."""
 
-    skipped: dict[nn.Module, Any]  # the modules that run before it, each with NaN in the shape of its output
+    skipped: dict[nn.Module, Any]  # the modules that run before it, each with filler in the shape of its output
     module: nn.Module  # the slot's
     output: Any  # that module's, before the seed
 
@@ -46,7 +47,7 @@ def copied(output: Any) -> Any:
 
 def hollow(output: Any) -> Any:
     x = core.main_output(output)
-    return core.with_main_output(output, x.new_full((), math.nan).expand(x.shape))
+    return core.with_main_output(output, x.new_full((), FILLER).expand(x.shape))
 
 
 def size(restart: Restart) -> int:
@@ -58,12 +59,11 @@ def is_same(a: Restart, b: Restart) -> bool:
     return a.module is b.module and (x.device, x.dtype) == (y.device, y.dtype) and torch.equal(x, y)
 
 
-def agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
-    same_shapes = [(x.shape, x.dtype) for x in ours] == [(x.shape, x.dtype) for x in theirs]
-    return same_shapes and all(torch.allclose(x, y, atol=1e-6) for x, y in zip(ours, theirs, strict=True))
+def trains(restart: Restart) -> bool:
+    return any(p.requires_grad for module in (*restart.skipped, restart.module) for p in module.parameters())
 
 
-@functools.cache
+@functools.lru_cache(maxsize=64)  # a parametrized layer has a class of its own, which holds on to the layer
 def standing_in(kind: type) -> type:
     """A module of this class keeps its attributes, and runs neither its `forward` nor its hooks."""
     return type(kind.__name__, (kind,), {"__call__": lambda self, *args, **kwargs: self.stand_in()})
@@ -85,25 +85,46 @@ def run_from(restart: Restart, host: nn.Module, inputs: core.Inputs) -> Any:
         restore()  # some of them may run again later
         return copied(restart.output)
 
-    for module in {*restart.skipped, restart.module}:
-        kinds[module], vars(module)["stand_in"] = type(module), functools.partial(stand_in, module)
-        module.__class__ = standing_in(kinds[module])
     try:
+        for module in {*restart.skipped, restart.module}:
+            kinds[module], vars(module)["stand_in"] = type(module), functools.partial(stand_in, module)
+            module.__class__ = standing_in(kinds[module])
         return core.call_host(host, inputs)
     finally:
         restore()
 
 
-class Validator:
-    """Validators of equal hosts may share `verdicts`, which says from which slots a pass can begin."""
+def try_from(restart: Restart, host: nn.Module, inputs: core.Inputs) -> list[Tensor]:
+    """For `agree`: a restart is right only if nothing else flows past its slot."""
+    with suppress(Exception):  # the host does something with a stand-in that needs the real thing
+        return [x.clone() for x in core.all_tensors(run_from(restart, host, inputs))]
+    return []
 
-    def __init__(self, model: core.GrownModel, tally: Callable[[Any, Any], Tensor], verdicts: dict[Any, Any]) -> None:
-        self.model, self.tally, self.verdicts = model, tally, verdicts
+
+def agree(tried: Sequence[Tensor], output: Any) -> bool:
+    whole = core.all_tensors(output)
+    if not tried or [(x.shape, x.dtype) for x in tried] != [(x.shape, x.dtype) for x in whole]:
+        return False
+    return all(torch.allclose(x, y, atol=1e-6) for x, y in zip(tried, whole, strict=True))
+
+
+class Validator:
+    """Restarts are tried against a whole pass on one batch, every time: a path's weight may leave zero."""
+
+    def __init__(self, model: core.GrownModel, tally: Callable[[Any, Any], Tensor]) -> None:
+        self.model, self.tally = model, tally
         paths = [slot.site.place.name.split(".") for slot in model.slots]
         above = {".".join(path[:depth]) for path in paths for depth in range(len(path))}
         modules = core.own_modules(model.host)
         self.parts = [module for name, module in modules.items() if name and name.rpartition(".")[0] in above]
         self.kept: list[tuple[core.Batch, Restart]] = []  # where each batch leaves the frozen part
+        self.may_keep = True
+
+    def is_link(self, slot: SeedSlot) -> bool:
+        """Whether the host is a plain chain, and the slot's module a link of it. A restart there needs no trial."""
+        host, slots = self.model.host, self.model.slots
+        reaches_back = any(other.bypass and other.site.source != other.site.place.name for other in slots)
+        return type(host).forward is nn.Sequential.forward and "." not in slot.site.place.name and not reaches_back
 
     @contextmanager
     def noting(self, slots: Collection[SeedSlot], start: Restart | None) -> Iterator[dict[SeedSlot, Restart]]:
@@ -126,52 +147,53 @@ class Validator:
                 hooks.enter_context(place.register_forward_hook(functools.partial(note_slot, slot), prepend=True))
             yield restarts
 
-    def run(self, slot: SeedSlot, restart: Restart, inputs: core.Inputs) -> Any:
-        """The host's output without this slot's seed.
-
-        Beginning at the slot is right only if nothing else flows past it. The first time, that is tried against a
-        whole pass; the stand-ins' NaN shows even a path whose weight is still zero.
-        """
+    def without(self, slot: SeedSlot, restart: Restart, inputs: core.Inputs, right: dict[SeedSlot, bool]) -> Any:
+        """The host's output without this slot's seed. `right` says where a restart is; a slot not in it is tried."""
         host = self.model.host
-        key = slot.site.place.name, slot.state.alpha > 0, tuple(other.bypass for other in self.model.slots)
-        if self.verdicts.get(key):
+        if right.get(slot):
             return run_from(restart, host, inputs)
-        short = []
-        if key not in self.verdicts:
-            with suppress(Exception):  # the host does something with a stand-in that needs the real thing
-                short = [x.clone() for x in core.all_tensors(run_from(restart, host, inputs))]
+        tried = [] if slot in right else try_from(restart, host, inputs)
         with core.muting([slot]):
             output = core.call_host(host, inputs)
-        if key not in self.verdicts:
-            self.verdicts[key] = bool(short) and agree(short, core.all_tensors(output))
+        right[slot] = agree(tried, output)
         return output
+
+    def keep(self, number: int, batch: core.Batch, restart: Restart | None) -> None:
+        if restart and len(self.kept) == number and (number + 1) * size(restart) <= MAX_KEPT_BYTES:
+            self.kept.append((batch, restart))
 
     @torch.no_grad()
     def validate(self, batches: core.Batches, judged: Sequence[SeedSlot], frozen: SeedSlot | None) -> Validation:
         """Sum the tally in eval mode, also without each `judged` seed. Nothing trains up to the slot `frozen`."""
-        model, device = self.model, next(self.model.host.parameters()).device
-        earlier, self.kept, sums = self.kept, [], []
-        keeping = [frozen] if frozen and isinstance(batches, list | tuple) and len(batches) > 1 else []
+        model, host, device = self.model, self.model.host, next(self.model.host.parameters()).device
+        few = isinstance(batches, list | tuple) and len(batches) < MIN_BATCHES
+        right = {slot: self.is_link(slot) for slot in judged if few or self.is_link(slot)}
+        keeping = [frozen] if frozen and self.may_keep and isinstance(batches, list | tuple) and not few else []
+        earlier, self.kept, sums = self.kept if keeping else [], [], []
         with core.evaluating(model), core.random_stream(0, device), torch.compiler.set_stance("force_eager"):
             for number, batch in enumerate(batches):
                 inputs, labels = core.unpack(batch, device)
-                known = 0 < number < len(earlier) and earlier[number][0] is batch
-                start = earlier[number][1] if known else None
+                known = earlier[number][1] if number < len(earlier) and earlier[number][0] is batch else None
+                # Two batches run whole. The first shows whether the frozen part has changed; the second is the trial.
+                start = known if number > 1 else None
+                tried = try_from(known, host, inputs) if known and number == 1 else []
                 with self.noting(judged if start else [*judged, *keeping], start) as restarts:
                     if number == 0:
                         output, activations = model.watch(inputs)
                     else:
-                        output = self.run(keeping[0], start, inputs) if start else core.call_host(model.host, inputs)
-                rows = [self.tally(output, labels)]
-                for slot in judged:  # a slot that this batch never reached made no difference to it
-                    reached = slot in restarts
-                    rows.append(self.tally(self.run(slot, restarts[slot], inputs), labels) if reached else rows[0])
-                sums.append(torch.stack(rows))
-                left = start or restarts.get(frozen)  # type: ignore[arg-type]
-                if number == 0 and not (left and earlier and is_same(left, earlier[0][1])):
-                    earlier = []  # the first batch always runs whole, and so shows whether the frozen part has changed
-                if left and len(self.kept) == number and (number + 1) * size(left) <= MAX_KEPT_BYTES:
-                    self.kept.append((batch, left))
+                        output = run_from(start, host, inputs) if start else core.call_host(host, inputs)
+                left = start or next((restarts[s] for s in keeping if s in restarts and not trains(restarts[s])), None)
+                if number == 0 and not (known and left and is_same(known, left)):
+                    earlier = []
+                elif number == 1 and known and not agree(tried, output):
+                    earlier, keeping, self.kept, self.may_keep = [], [], [], False
+                self.keep(number, batch, left)
+                # A slot that this batch never reached made no difference to it.
+                rows = dict.fromkeys([None, *judged], self.tally(output, labels))
+                for slot in reversed(restarts):  # the last first, so that whatever a skipped module stores is right
+                    if slot in judged:
+                        rows[slot] = self.tally(self.without(slot, restarts[slot], inputs, right), labels)
+                sums.append(torch.stack(list(rows.values())))
         if not sums:
             raise UserError("the validation batches are empty; pass a list or a DataLoader, which can be read again")
         whole, *without = torch.stack(sums).sum(0)

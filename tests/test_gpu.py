@@ -111,6 +111,7 @@ def test_an_export_runs_on_either_device(there, device):
 def test_an_epoch_waits_for_the_device_once(real_gpu, flags):
     env = environment("--cuda --host-batches 3 --epochs 8 --host-kinds healthy", flags)
     env.play_epoch(planting(env.reset(0), 0, "cnn.conv_light", "gated"))
+    env = env.fork()
     env.play_epoch(WAIT)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -21,6 +21,8 @@ from esper_harness.grower import Grower
 from esper_harness.identity import IDENTITY_BLUEPRINTS
 from esper_harness.pool import Pool
 
+pytestmark = pytest.mark.filterwarnings("ignore:a copy of this model")  # one that an earlier test left
+
 
 @pytest.mark.parametrize("max_norm", [0.0, 0.05])
 @pytest.mark.parametrize("kind", ["adamw", "sgd"])
@@ -70,11 +72,15 @@ class Blocks(nn.Module):
         self.a, self.b, self.c = (nn.Linear(6, 6) for _ in range(3))
         self.act, self.head, self.past, self.weight = nn.ReLU(inplace=True), nn.Linear(6, 4), past, 0.0
 
+        self.between = nn.Tanh()
+        self.between.register_forward_hook(lambda module, args, output: setattr(self, "stored", output))
+
     def forward(self, x):
-        first = self.act(self.a(x))
+        first = self.between(self.a(x))
         if self.past == "asserted":
-            assert first.isfinite().all()
+            assert first.std() > 0
         x = self.b(first)
+        x = x + self.stored if self.past == "stored" else x
         x += 1
         x = self.act(self.c(self.act(x)))
         return self.head(x + self.weight * first if self.past == "skip" else x)
@@ -101,6 +107,7 @@ def images():
 HOSTS = {
     "blocks": (Blocks, vectors, ["a", "b"], "a", True),
     "skip": (lambda: Blocks("skip"), vectors, ["a", "b"], "a", False),
+    "stored": (lambda: Blocks("stored"), vectors, ["a", "b"], "a", True),
     "asserted": (lambda: Blocks("asserted"), vectors, ["a", "b"], "a", False),
     "resnet": (lambda: torchvision.models.resnet18(num_classes=4), images, ["layer1", "layer3"], "conv1", True),
     "gpt2": (gpt2, tokens, ["transformer.h.0", "transformer.h.1"], "transformer.h.0.mlp", True),
@@ -124,7 +131,7 @@ class Watched:
         self.kinds = [type(module) for module in self.host.modules()]
         self.optimizer = None if frozen else torch.optim.SGD(self.host.parameters(), 1e-3)
         options = {"slots": slots, "blueprints": IDENTITY_BLUEPRINTS, "metric": minus_loss, "seed_lr": 0.01}
-        self.grower = Grower(self.host.eval(), self.optimizer, self.batches, 9, **options)
+        self.grower = Grower(self.host.eval(), self.optimizer, self.batches, 12, **options)
         self.host.get_submodule(early).register_forward_pre_hook(lambda *_: self.passes.update(["early"]))
 
     def epoch(self, plant_in=None):
@@ -144,7 +151,7 @@ class Watched:
         def metric(*muted):
             pairs = [core.unpack(batch, torch.device("cpu")) for batch in self.batches]
             with core.muting(muted):
-                return sum(minus_loss(core.call_host(self.host, x), y).item() for x, y in pairs) / 3
+                return sum(minus_loss(core.call_host(self.host, x), y).item() for x, y in pairs) / len(pairs)
 
         assert self.grower.state.val_accuracy == pytest.approx(metric(), abs=2e-3)
         for slot in (slot for slot in self.grower.model.slots if slot.seed is not None):
@@ -157,8 +164,8 @@ class Watched:
 def test_a_contribution_begins_at_its_slot_wherever_that_is_right(name):
     watched = Watched(name)
     watched.epoch(plant_in=1)
-    watched.host.weight = 1.0  # the skip had no weight when the shortcut was tried
-    assert watched.epoch() == (3 if watched.can_restart else 6)
+    watched.host.weight = 1.0  # until now the skip had no weight
+    assert watched.epoch() == (4 if watched.can_restart else 6)
     watched.check()
     watched.epoch(plant_in=0)
     watched.epoch()
@@ -166,10 +173,12 @@ def test_a_contribution_begins_at_its_slot_wherever_that_is_right(name):
 
 
 @pytest.mark.parametrize("name", HOSTS)
-def test_a_frozen_first_part_is_run_again_only_for_one_batch_or_when_something_has_changed(name):
+def test_a_frozen_first_part_is_run_again_only_for_two_batches_or_when_something_has_changed(name):
     watched = Watched(name, frozen=True)
+    watched.host.weight = 1.0
     watched.epoch()
-    assert watched.epoch() == (1 if watched.can_restart else 3)
+    assert watched.epoch() == (2 if watched.can_restart and name != "stored" else 3)
+    assert bool(watched.grower.validator.kept) == (watched.epoch() == 2)
     watched.check()
     next(watched.host.parameters()).mul_(1.5)
     assert watched.epoch() == 3
@@ -183,9 +192,10 @@ def test_a_frozen_first_part_is_run_again_only_for_one_batch_or_when_something_h
 
 
 def test_a_frozen_parts_activations_are_kept_only_up_to_a_limit(monkeypatch):
-    monkeypatch.setattr(validating, "MAX_KEPT_BYTES", 2 * 16 * 6 * 4)
+    monkeypatch.setattr(validating, "MAX_KEPT_BYTES", 3 * 16 * 6 * 4)
     watched = Watched("blocks", frozen=True)
-    assert [watched.epoch() for _ in range(3)][-1] == 2
+    watched.batches.append(vectors())
+    assert [watched.epoch() for _ in range(3)][-1] == 3
     watched.check()
 
 
@@ -214,6 +224,38 @@ def test_a_group_shares_its_work_while_it_acts_alike_and_each_member_gets_what_i
         results.append((pool.episodes, [env.host.state_dict() for env in pool.local.envs.values()], len(epochs)))
     assert results[0][0] == results[1][0] and all(map(same, results[0][1], results[1][1]))
     assert [count for *_, count in results] == [6 + 5 + 3, 14 + 4 * 6]
+
+
+def test_a_forks_optimiser_still_unscales_by_itself(monkeypatch):
+    env = environment("--amp --amp-dtype fp16")
+    monkeypatch.setattr(
+        type(env.task), "optimizer", lambda _, host, m: torch.optim.AdamW(host.parameters(), fused=True)
+    )
+    env.reset(0)
+    fork = env.fork()
+    for member in (env, fork):
+        member.host.head[1].weight.register_hook(lambda grad: grad * torch.inf)
+        member.play_epoch(WAIT)
+    assert fork.growth.progress.steps == env.growth.progress.steps == 1
+
+
+@pytest.mark.filterwarnings("ignore:the seed in block1 got no gradient")  # while it incubates
+def test_a_gated_seed_with_no_weights_of_its_own_learns_its_gate():
+    garden = Garden(blueprints={"cnn.test": core.Blueprint(lambda width: nn.Tanh(), "norm")}, rules=LENIENT)
+    garden.plant(0, "cnn.test", "gated", wait=2)
+    assert garden.model.slots[0].gate.weight.any()
+
+
+def test_a_class_that_refuses_a_stand_in_leaves_the_host_as_it_was():
+    class Final(nn.Linear):
+        def __init_subclass__(cls):
+            raise TypeError
+
+    watched = Watched("blocks")
+    watched.host.a.__class__ = watched.kinds[1] = Final
+    watched.epoch(plant_in=1)
+    assert watched.epoch() == 6
+    watched.check()
 
 
 def test_a_seeds_group_norm_gets_no_input_that_crashes_older_torch():
