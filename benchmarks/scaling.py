@@ -10,14 +10,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from throughput import PlantTwo, mlp_task
 
+from esper_core import Action, State
 from esper_harness.env import Task, task_id
 from esper_harness.pool import Pool
 from esper_harness.prepare import prepare
@@ -34,13 +37,20 @@ class Mlp(Experiment):
         return mlp_task(self, self.layers)
 
 
+class PlantAlike:
+    """The same two seeds in every environment, so that a few environments cost as much on average as many."""
+
+    def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
+        return [PlantTwo().act([state], None)[0][0] for state in states], None
+
+
 def size() -> None:
     """The small run goes before and after the large one, for as long in all."""
 
     def seconds(pool: Pool, repeats: int) -> float:
         began = time.perf_counter()
         for _ in range(repeats):
-            pool.play(PlantTwo(), [task_id("tuning", 0, n) for n in range(pool.num_envs)])
+            pool.play(PlantAlike(), [task_id("tuning", 0, n) for n in range(pool.num_envs)])
         return time.perf_counter() - began
 
     healthy = HostTraining(host_kinds=("healthy",), host_batches=4)

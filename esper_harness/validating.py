@@ -36,6 +36,16 @@ class Restart(NamedTuple):
     output: Any  # that module's, before the seed
 
 
+class MainPass(NamedTuple):
+    """One batch, with all seeds."""
+
+    inputs: core.Inputs
+    labels: Any
+    output: Any
+    restarts: dict[SeedSlot, Restart]
+    activations: Tensor | None  # for the first batch
+
+
 def is_plain(output: Any) -> bool:
     return core.is_activation(core.main_output(output)) and len(core.all_tensors(output)) == 1
 
@@ -158,43 +168,52 @@ class Validator:
         right[slot] = agree(tried, output)
         return output
 
-    def keep(self, number: int, batch: core.Batch, restart: Restart | None) -> None:
-        if restart and len(self.kept) == number and (number + 1) * size(restart) <= MAX_KEPT_BYTES:
-            self.kept.append((batch, restart))
+    def main_passes(
+        self, batches: core.Batches, judged: Sequence[SeedSlot], frozen: SeedSlot | None
+    ) -> Iterator[MainPass]:
+        """From the third batch on, they begin at `frozen` if they can.
+
+        The first batch shows whether the frozen part has changed since the last time, and the second is the trial.
+        """
+        host, device = self.model.host, next(self.model.host.parameters()).device
+        keeping = [frozen] if frozen and self.may_keep and isinstance(batches, list | tuple) else []
+        earlier, self.kept = self.kept if keeping else [], []
+        for number, batch in enumerate(batches):
+            inputs, labels = core.unpack(batch, device)
+            known = earlier[number][1] if number < len(earlier) and earlier[number][0] is batch else None
+            start, activations = known if number > 1 else None, None
+            tried = try_from(known, host, inputs) if known and number == 1 else []
+            with self.noting(judged if start else [*judged, *keeping], start) as restarts:
+                if number == 0:
+                    output, activations = self.model.watch(inputs)
+                else:
+                    output = run_from(start, host, inputs) if start else core.call_host(host, inputs)
+            left = start or next((restarts[s] for s in keeping if s in restarts and not trains(restarts[s])), None)
+            if number == 0 and not (known and left and is_same(known, left)):
+                earlier = []
+            elif number == 1 and known and not agree(tried, output):
+                earlier, keeping, self.kept, self.may_keep = [], [], [], False
+            if left and len(self.kept) == number and (number + 1) * size(left) <= MAX_KEPT_BYTES:
+                self.kept.append((batch, left))
+            yield MainPass(inputs, labels, output, restarts, activations)
 
     @torch.no_grad()
     def validate(self, batches: core.Batches, judged: Sequence[SeedSlot], frozen: SeedSlot | None) -> Validation:
         """Sum the tally in eval mode, also without each `judged` seed. Nothing trains up to the slot `frozen`."""
-        model, host, device = self.model, self.model.host, next(self.model.host.parameters()).device
+        device, sums, activations = next(self.model.host.parameters()).device, [], None
         few = isinstance(batches, list | tuple) and len(batches) < MIN_BATCHES
         right = {slot: self.is_link(slot) for slot in judged if few or self.is_link(slot)}
-        keeping = [frozen] if frozen and self.may_keep and isinstance(batches, list | tuple) and not few else []
-        earlier, self.kept, sums = self.kept if keeping else [], [], []
-        with core.evaluating(model), core.random_stream(0, device), torch.compiler.set_stance("force_eager"):
-            for number, batch in enumerate(batches):
-                inputs, labels = core.unpack(batch, device)
-                known = earlier[number][1] if number < len(earlier) and earlier[number][0] is batch else None
-                # Two batches run whole. The first shows whether the frozen part has changed; the second is the trial.
-                start = known if number > 1 else None
-                tried = try_from(known, host, inputs) if known and number == 1 else []
-                with self.noting(judged if start else [*judged, *keeping], start) as restarts:
-                    if number == 0:
-                        output, activations = model.watch(inputs)
-                    else:
-                        output = run_from(start, host, inputs) if start else core.call_host(host, inputs)
-                left = start or next((restarts[s] for s in keeping if s in restarts and not trains(restarts[s])), None)
-                if number == 0 and not (known and left and is_same(known, left)):
-                    earlier = []
-                elif number == 1 and known and not agree(tried, output):
-                    earlier, keeping, self.kept, self.may_keep = [], [], [], False
-                self.keep(number, batch, left)
+        with core.evaluating(self.model), core.random_stream(0, device), torch.compiler.set_stance("force_eager"):
+            for seen in self.main_passes(batches, judged, None if few else frozen):
+                activations = activations if sums else seen.activations
                 # A slot that this batch never reached made no difference to it.
-                rows = dict.fromkeys([None, *judged], self.tally(output, labels))
-                for slot in reversed(restarts):  # the last first, so that whatever a skipped module stores is right
+                rows = dict.fromkeys([None, *judged], self.tally(seen.output, seen.labels))
+                for slot in reversed(seen.restarts):  # the last first, so that what a skipped module stores is right
                     if slot in judged:
-                        rows[slot] = self.tally(self.without(slot, restarts[slot], inputs, right), labels)
+                        output = self.without(slot, seen.restarts[slot], seen.inputs, right)
+                        rows[slot] = self.tally(output, seen.labels)
                 sums.append(torch.stack(list(rows.values())))
-        if not sums:
+        if activations is None:
             raise UserError("the validation batches are empty; pass a list or a DataLoader, which can be read again")
         whole, *without = torch.stack(sums).sum(0)
         return Validation(whole, without, activations)

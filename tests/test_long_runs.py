@@ -261,7 +261,8 @@ def live_tensors():
 
 
 def test_memory_is_flat_over_a_thousand_episodes_and_the_data_can_be_released():
-    env, counts, rng = environment("--epochs 1 --host-batch-size 2 --host-val-size 1"), [], random.Random(0)
+    env = environment("--epochs 1 --host-batch-size 2 --host-val-size 1 --host-kinds unnormalised --slots block2")
+    counts, rng = [], random.Random(0)
     for task in range(1000):
         state = env.reset(task if task % 100 else 0)
         env.play_epoch(rng.choice(state.legal) if task % 100 else planting(state, 0, "cnn.norm"))
