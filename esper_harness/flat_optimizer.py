@@ -23,7 +23,7 @@ class Vectors(NamedTuple):
 
 
 class FlatOptimizer(torch.optim.Optimizer):
-    """Clipping, then AdamW or SGD with Nesterov momentum, all on one vector. Its state is that of torch's optimisers.
+    """Clipping, then AdamW or SGD with Nesterov momentum, all on one vector. It loads torch's optimisers' state.
 
     A group with no gradient is skipped. A `max_norm` of 0 does not clip.
     """

@@ -19,6 +19,7 @@ def private_cache(tmp_path_factory):
     os.environ["ESPER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="module", autouse=True)
