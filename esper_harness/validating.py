@@ -200,7 +200,8 @@ class Validator:
     @torch.no_grad()
     def validate(self, batches: core.Batches, judged: Sequence[SeedSlot], frozen: SeedSlot | None) -> Validation:
         """Sum the tally in eval mode, also without each `judged` seed. Nothing trains up to the slot `frozen`."""
-        device, sums, activations = next(self.model.host.parameters()).device, [], None
+        device, activations = next(self.model.host.parameters()).device, None
+        sums: list[Tensor] = []
         few = isinstance(batches, list | tuple) and len(batches) < MIN_BATCHES
         right = {slot: self.is_link(slot) for slot in judged if few or self.is_link(slot)}
         with core.evaluating(self.model), core.random_stream(0, device), torch.compiler.set_stance("force_eager"):
