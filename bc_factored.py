@@ -19,14 +19,14 @@ from esper_harness.checkpoint import load_state_dicts, state_dicts
 from esper_harness.cli import cli, experiment
 from esper_harness.errors import RunFailure
 from esper_harness.evaluation import evaluate
-from esper_harness.features import observe
 from esper_harness.files import write_atomic
 from esper_harness.machine import fetch
+from esper_harness.observation import observe
 from esper_harness.policy import AgentController, Normalizer, load_agent, saved_agent
 from esper_harness.recording import Transitions, load_transitions
 from esper_harness.run import Run
 from esper_harness.settings import Count, Experiment, Fraction, Positive, between
-from esper_harness.vector import HEADS, Obs, Spec
+from esper_harness.vector import HEADS, PADDING, Obs, Spec
 
 __all__ = ["Agent", "Args", "main", "train"]
 
@@ -74,6 +74,13 @@ def layer(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
 def pick(options: Tensor, index: Tensor) -> Tensor:
     """From [steps, envs, choices, ...], the entry that `index` [steps, envs] names."""
     return options.take_along_dim(index.reshape(*index.shape, *[1] * (options.ndim - 2)), 2).squeeze(2)
+
+
+def pool_slots(slots: Tensor, obs: Obs) -> Tensor:
+    """The mean and the maximum of [steps, envs, slots, hidden], over the slots that each host has."""
+    absent = obs.slots[..., :1] == PADDING
+    mean = slots.masked_fill(absent, 0.0).sum(2) / (~absent).sum(2)
+    return torch.cat([mean, slots.masked_fill(absent, -math.inf).amax(2)], -1)
 
 
 class Output(NamedTuple):
@@ -131,7 +138,7 @@ class Agent(nn.Module):
         """Replay `actions`; or sample with Gumbel `noise`; or, with neither, take the likeliest choices."""
         scalars = obs.scalars[:, :, None].expand(-1, -1, obs.slots.shape[2], -1)
         slots = self.slot_encoder(torch.cat([scalars, obs.slots], -1))  # [steps, envs, slots, hidden]
-        x = self.encoder(torch.cat([obs.scalars, slots.mean(2), slots.amax(2)], -1))
+        x = self.encoder(torch.cat([obs.scalars, pool_slots(slots, obs)], -1))
         if self.lstm:
             outputs = []
             for step, start in zip(x, starts, strict=True):

@@ -154,6 +154,9 @@ class Place:
     offset: float = 0.0  # their mean over their standard deviation
     dead_share: float = 0.0  # the share of channels that never vary
     layout: str = ""  # "vector", "tokens", "map1d" or "map2d"
+    source_layout: str = ""  # of the block's input, which a bypass reads; "" if there is none
+    source_width: int = 0
+    trains: bool = True  # whether any of the host's weights up to here do
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +168,9 @@ class BlueprintState:
     rent_points: tuple[float, ...]  # what planting it would add, for each slot
     compute_rent_points: tuple[float, ...] = ()  # the part of that which is for FLOPs, if the seed stays to the end
     flops_share: tuple[float, ...] = ()  # what it would add to a training step's FLOPs, over the twin's
+    params: tuple[int, ...] = ()  # its size in each slot; 0 where it has no place
+    bypass: bool = False
+    nonlinear: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,6 +198,14 @@ class State:
     compute_rent_points: float = 0.0  # the part of `rent_points` that is for FLOPs
     train_flops: float = 0.0  # so far
     twin_flops: float = 0.0  # what the host alone would have spent so far
+    steps: int = 0  # of the optimiser, so far
+    validation_labels: float = 0.0  # that the metric was measured on
+    host_params: int = 0
+    room_params: float = 0.0  # what `Rules.max_growth` still allows
+    trainable_share: float = 1.0  # of the host's parameters
+    prices: tuple[float, float] = (0.0, 0.0)  # rent and compute rent
+    # For each slot, how far the metric, and the loss as a share, have left their earlier trend since its seed joined.
+    bends: tuple[tuple[float, float], ...] = ()
 
     @property
     def done(self) -> bool:
@@ -214,6 +228,7 @@ class State:
             "places": tuple(Place(**place) for place in raw["places"]),
             "blueprints": tuple(BlueprintState(**with_tuples(blueprint)) for blueprint in raw["blueprints"]),
             "legal": tuple(map(Action._make, raw["legal"])),
+            "bends": tuple(map(tuple, raw.get("bends", ()))),
         }
         return State(**with_tuples(raw) | nested)
 
@@ -325,6 +340,7 @@ class Branch:
     kind: str
     receptive_field: int = 1
     bypass: bool = False
+    nonlinear: bool = True
 
 
 Blueprints = Mapping[str, Blueprint | Branch]
@@ -1235,14 +1251,18 @@ class GrownModel(nn.Module):
     def params(self) -> int:
         return self.host_params + sum(slot.state.params for slot in self.slots)
 
+    @property
+    def room(self) -> float:
+        """The parameters that may still be added."""
+        return self.rules.max_growth * self.host_params - self.params
+
     def neighbour(self, slot: SeedSlot) -> Tensor:
         """A weight of the host beside this slot, which tells a new seed its device and precision."""
         return next(self.host.get_submodule(slot.site.holder).parameters(recurse=False))
 
     def fitting(self, index: int) -> list[tuple[str, str]]:
         """G0: the blueprints and blends that this slot can take now."""
-        room = self.rules.max_growth * self.host_params - self.params
-        dormant = self.slots[index].state.stage == Stage.DORMANT
+        room, dormant = self.room, self.slots[index].state.stage == Stage.DORMANT
         return [seed for seed, params in self.sizes[index].items() if dormant and params <= room]
 
     def watch(self, inputs: Inputs) -> tuple[Any, Tensor]:

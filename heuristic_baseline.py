@@ -1,7 +1,7 @@
 """The hand-written controllers that a learned one must beat, and the tuner that makes them as strong as it can.
 
 python heuristic_baseline.py
-python heuristic_baseline.py --env-id fashion-mnist --policy lookup --tune-episodes 1920
+python heuristic_baseline.py --env-id zoo --policy lookup --tune-episodes 4000
 python heuristic_baseline.py --policy schedule --plan 0:block1:cnn.norm:linear 1:block2:cnn.conv_light:linear
 """
 
@@ -14,7 +14,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
+from types import MappingProxyType
 from typing import Annotated, Any, Literal, get_args, get_type_hints
+
+import torch
+from torch import Tensor
 
 from esper_core import (
     BLENDS,
@@ -39,11 +43,12 @@ from esper_harness.pool import Pool
 from esper_harness.recording import Recording, record
 from esper_harness.run import Run
 from esper_harness.settings import Count, Experiment, Natural, NotNegative, Share, between, flag_names
+from esper_harness.zoo import ZOO_KINDS
 
 __all__ = ["Args", "Everywhere", "Heuristic", "Thresholds", "main"]
 
 PARAMS_VERSION = 1  # of params.json
-UNTUNABLE = ("everywhere", "random", "none")
+UNTUNABLE = ("everywhere", "scout", "random", "none")
 Params = dict[str, Any]  # plain values, so that they fit in a checkpoint
 Planting = tuple[int, int, str, str, str]  # epoch, slot, blueprint, blend, and why
 
@@ -92,8 +97,8 @@ class Thresholds:
 class Args(Experiment):
     __doc__ = __doc__
 
-    policy: Literal["heuristic", "lookup", "schedule", "everywhere", "random", "none"] = "heuristic"
-    """rules; a table of places; a fixed plan; --blueprint in every slot; any legal action; or the twin"""
+    policy: Literal["heuristic", "lookup", "schedule", "everywhere", "scout", "random", "none"] = "heuristic"
+    """rules; a table of plans; one plan; --blueprint in every slot; random early seeds; any legal action; the twin"""
     tune_episodes: Annotated[int, between(0, 10**6)] = 0
     """tune the heuristic, lookup or schedule on this many training episodes first"""
     params_from: Path | None = None
@@ -122,6 +127,8 @@ class Args(Experiment):
         )
         if self.policy != "heuristic" or self.params_from:
             yield flag_names(self.thresholds), "except on the heuristic, without --params-from"
+        elif self.env_id == "zoo":
+            yield flag_names(self.thresholds), "in the zoo, where the heuristic's rules are in its params.json"
         if self.policy != "everywhere":
             yield "blueprint", "without --policy everywhere"
         if self.policy == "none" and not self.explore:
@@ -136,6 +143,10 @@ class Args(Experiment):
             raise UserError(f"--tune-episodes and --params-from: --policy {self.policy} has no parameters")
         if 0 < self.tune_episodes < MIN_TUNE_EPISODES:
             raise UserError(f"--tune-episodes must be 0, or at least {MIN_TUNE_EPISODES}")
+        if self.env_id == "zoo" and self.policy == "schedule":
+            raise UserError("--policy schedule names slots, which differ between the zoo's hosts; use --policy lookup")
+        if self.env_id == "zoo" and self.tune_episodes > MAX_ZOO_TUNE_EPISODES:
+            raise UserError(f"--tune-episodes is over the zoo's limit of {MAX_ZOO_TUNE_EPISODES:,}")
         if (self.plan or self.plan_from) and self.policy != "schedule":
             raise UserError("--plan and --plan-from need --policy schedule")
         if sum(map(bool, (self.plan, self.plan_from, self.params_from))) > 1:
@@ -310,6 +321,113 @@ class Everywhere(Policy):
         return next(iter(tend(state, math.inf, False)), WAIT)
 
 
+# Where a recipe can plant, among a host's slots.
+PLACES = MappingProxyType({"first": slice(1), "last": slice(-1, None), "rest": slice(1, None), "all": slice(None)})
+# A recipe's rules, with the values that the tuner tries. A rule that a recipe leaves out does nothing.
+RECIPE_RULES = MappingProxyType(
+    {
+        "first_epoch": (1, 2),  # watch for this many epochs before planting
+        "max_rent": (1, 2, 4, 8),  # pass over a seed that would cost more points
+        "max_rent_share": (0.05, 0.1, 0.2, 0.4),  # or more than this share of the points that are missing to 100
+        "max_overfitting": (1.1, 1.3),  # plant nothing while the validation loss is this many times the training loss
+        "trial_epochs": (2, 4, 7),  # at this age a seed is judged by the next two rules, and culled or kept
+        "min_contribution": (0.5, 1, 2, 4),  # over the rent of keeping it
+        "min_bend": (-4, -1, 1),  # likewise: how far the metric has risen above its earlier trend
+        "repeat_above": (3, 10),  # a kept seed that contributes this many times its rent is planted once more
+    }
+)
+
+
+def parse_recipe(recipe: str) -> tuple[list[tuple[str, str]], dict[str, float]]:
+    """Words such as `first:conv` are its plantings, in order, and words such as `max_rent=2` are its rules."""
+    plantings, rules = [], {}
+    for word in recipe.split():
+        (where, _, blueprint), (rule, _, value) = word.partition(":"), word.partition("=")
+        if where in PLACES and f"identity.{blueprint}" in IDENTITY_BLUEPRINTS:
+            plantings.append((where, f"identity.{blueprint}"))
+        elif rule in RECIPE_RULES and value.removeprefix("-").replace(".", "", 1).isdecimal():
+            rules[rule] = float(value)
+        else:
+            raise UserError(
+                f"{word!r} is neither PLACE:BLUEPRINT, with a place from {list(PLACES)} and an identity blueprint, "
+                f"nor RULE=NUMBER, with a rule from {list(RECIPE_RULES)}"
+            )
+    return plantings, rules
+
+
+def rent_of(state: State, slot: int, blueprint: str | None) -> float:
+    return next(b.rent_points[slot] for b in state.blueprints if b.name == blueprint)
+
+
+class Recipes(Policy):
+    """For the identity seeds: `params[kind]` is the recipe for a kind of host, and `params["other"]` for any other.
+
+    With no rules a recipe is an open-loop plan. With rules it plants, watches the curve, and keeps or culls.
+    """
+
+    def decide(self, state: State, memory: dict[str, Any]) -> Action:
+        if "due" not in memory:
+            plantings, memory["rules"] = parse_recipe(self.params.get(memory.get("kind", ""), self.params["other"]))
+            memory["due"] = [(i, name) for where, name in plantings for i in range(len(state.slots))[PLACES[where]]]
+        return self.plant(state, memory["due"], memory["rules"]) or self.judge(state, memory["due"], memory["rules"])
+
+    def plant(self, state: State, due: list[tuple[int, str]], rules: dict[str, float]) -> Action | None:
+        if state.epoch < rules.get("first_epoch", 0):
+            return None
+        if "max_overfitting" in rules and state.val_loss > rules["max_overfitting"] * state.train_loss:
+            due.clear()
+        limit = rules.get("max_rent", math.inf)
+        if "max_rent_share" in rules:
+            limit = min(limit, rules["max_rent_share"] * (100 - state.val_accuracy))
+        while due:
+            slot, blueprint = due.pop(0)
+            if (action := germinate(state, slot, blueprint, "linear")) and rent_of(state, slot, blueprint) <= limit:
+                return action.because("the recipe has it")
+        return None
+
+    def judge(self, state: State, due: list[tuple[int, str]], rules: dict[str, float]) -> Action:
+        for i, slot in enumerate(state.slots):
+            if Action(Op.CULL, i) not in state.legal or slot.age < rules.get("trial_epochs", 0):
+                continue
+            rent = max(rent_of(state, i, slot.blueprint), 1e-6)
+            contribution, bend = slot.contribution_points or 0.0, state.bends[i][0]
+            why = f"it contributes {contribution:+.2f} and bent the curve by {bend:+.2f}, for a rent of {rent:.2f}"
+            too_little = contribution < rules.get("min_contribution", -math.inf) * rent
+            if too_little or (slot.age < state.epoch and bend < rules.get("min_bend", -math.inf) * rent):
+                return Action(Op.CULL, i).because(why)
+            if Action(Op.FOSSILIZE, i) in state.legal:
+                free = [j for j in range(len(state.slots)) if germinate(state, j, slot.blueprint or "", "linear")]
+                if free and contribution > rules.get("repeat_above", math.inf) * rent:
+                    due.append((min(free, key=lambda j: abs(j - i)), slot.blueprint or ""))
+                return Action(Op.FOSSILIZE, i).because(why)
+        return WAIT
+
+
+def stream_of(state: State, seed: int, memory: dict[str, Any]) -> random.Random:
+    """A random stream for each episode, whatever other tasks are played beside it."""
+    if "rng" not in memory:
+        repeat = f" {memory['repeat']}" if memory.get("repeat") else ""
+        memory["rng"] = random.Random(f"{seed} {state.start_loss:.4f}{repeat}")
+    return memory["rng"]
+
+
+class Scout(Policy):
+    """For recordings: it plants random seeds, the more often the earlier and the cheaper they are, and culls a few."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__({})
+        self.seed = seed
+
+    def decide(self, state: State, memory: dict[str, Any]) -> Action:
+        rng = stream_of(state, self.seed, memory)
+        offers, culls = ([action for action in state.legal if action.op == op] for op in (Op.GERMINATE, Op.CULL))
+        appeals = [math.exp(-state.blueprints[a.blueprint].rent_points[a.slot] / 3) for a in offers]
+        reluctance = min(0.4 * 1.8 ** (16 * state.epoch / state.epochs), 40)
+        if offers and rng.random() * (fmean(appeals) + reluctance) < fmean(appeals):
+            return rng.choices(offers, appeals)[0].because("a random choice")
+        return rng.choice(culls).because("a random choice") if culls and rng.random() < 0.03 else WAIT
+
+
 class Exploring(Policy):
     """Another policy, but in a share of steps: a random op among the legal ones, then a random action with that op."""
 
@@ -318,9 +436,7 @@ class Exploring(Policy):
         self.policy, self.share, self.seed = policy, share, seed
 
     def decide(self, state: State, memory: dict[str, Any]) -> Action:
-        if "rng" not in memory:  # a stream for each task, whatever else is played beside it
-            memory["rng"] = random.Random(f"{self.seed} {state.start_loss:.4f}")
-        rng = memory["rng"]
+        rng = stream_of(state, self.seed, memory)
         if rng.random() >= self.share:
             return self.policy.decide(state, memory)
         op = rng.choice(sorted({action.op for action in state.legal}))
@@ -338,6 +454,19 @@ class Lineup:
         return [p.decide(state, notes) for p, state, notes in zip(self.policies, states, memory, strict=True)], memory
 
 
+class Informed:
+    """A baseline that is told each host's kind, which no learned controller sees, and which repeat of a task it plays."""
+
+    def __init__(self, policy: Policy | Lineup, pool: Pool) -> None:
+        self.policy, self.episodes = policy, lambda: pool.episodes  # a pool cannot be copied
+
+    def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
+        if memory is None:
+            tasks = [episode.task for episode in self.episodes()]
+            memory = [{"kind": e.kind, "repeat": tasks[:i].count(e.task)} for i, e in enumerate(self.episodes())]
+        return self.policy.act(states, memory)
+
+
 # ------------------------------------------------------------------------------------------------------ search spaces
 
 
@@ -345,7 +474,7 @@ class Lineup:
 class Space:
     build: Callable[[Params], Policy]
     starts: list[Params]  # the first is the untuned policy
-    vary: Callable[[random.Random, str, Any], Any]  # another value for one parameter
+    vary: Callable[[random.Random, str, Any], Any] = lambda rng, key, value: value  # another value for one parameter
 
 
 def remedies(state: State) -> list[str]:
@@ -472,7 +601,7 @@ def parse_plan(entries: Sequence[str], state: State) -> Params:
 
 # -------------------------------------------------------------------------------------------------------------- tuner
 
-MIN_TUNE_EPISODES = 48
+MIN_TUNE_EPISODES, MAX_ZOO_TUNE_EPISODES = 48, 12_000  # the zoo's tuner keeps a matrix of all pairs of episodes
 OPENING_SHARE, CLOSING_SHARE = 0.15, 0.15  # of the budget, for successive halving before and after the races
 TASKS_PER_ROUND, CHALLENGERS_PER_TASK = 6, 3
 
@@ -573,6 +702,110 @@ class Tuner:
         return best
 
 
+PLAN_SHARE = 0.6  # of the heuristic's budget; the rest chooses its rules
+RECIPES_PER_TASK, TASKS_PER_FIT, RULE_SETS = 5, 16, 150
+RECIPE_SPREAD, TASK_SPREAD, EPISODE_SPREAD = 2.5, 2.5, 2.0  # standard deviations of a lead over the twin, in points
+USUAL_PLAN = "first:bypass_low_rank_conv last:bypass_low_rank"
+USUAL_RULES = "max_rent=2 trial_epochs=4 min_contribution=1"
+
+
+def all_plans() -> list[str]:
+    """One blueprint in some places; or one in the first slot and another in the last."""
+    names = [name.removeprefix("identity.") for name in IDENTITY_BLUEPRINTS]
+    openers = [name for name in names if name.startswith("bypass") or name == "conv"]
+    pairs = [f"first:{a} last:{b}" for a in openers for b in names if a != b]
+    return [f"{where}:{name}" for where in PLACES for name in names] + pairs
+
+
+def is_offered(plan: str, state: State) -> bool:
+    slots = range(len(state.slots))
+    plantings = parse_recipe(plan)[0]
+    return all(any(germinate(state, i, name, "linear") for i in slots[PLACES[where]]) for where, name in plantings)
+
+
+def likeness(ours: Sequence[set[str]], theirs: Sequence[set[str]]) -> Tensor:
+    """[ours, theirs]: the cosine between sets of traits."""
+    traits = sorted(set().union(*ours, *theirs))
+    a, b = (torch.tensor([[float(t in some) for t in traits] for some in side]).double() for side in (ours, theirs))
+    return (a / a.norm(dim=1, keepdim=True)) @ (b / b.norm(dim=1, keepdim=True)).T
+
+
+def kind_traits(kind: str) -> set[str]:
+    return {"any", kind, *kind.split("/")}
+
+
+def recipe_traits(recipe: str) -> set[str]:
+    parts = {part for word in recipe.split() for part in word.split(":")}
+    return {"any", f"exactly {recipe}", *recipe.split(), *parts}
+
+
+class RecipeTuner(Tuner):
+    """Thompson sampling of recipes, for each kind of host. Its tasks all have the prices of the evaluation.
+
+    A Gaussian process over the leads over the twin lets a trial tell about similar recipes, and about hosts of the same
+    family or start. Alone, each kind would have too few episodes.
+    """
+
+    def __init__(self, space: Space, budget: int, seed: int, run: Run, pool: Pool) -> None:
+        super().__init__(space, budget, seed, run, pool)
+        self.numbers = (n for n in itertools.count() if pool.has_usual_terms(task_id("train", seed, n)))
+        examples = {pool.kind(task): task for task in (task_id("tuning", 0, n) for n in range(2000))}
+        self.plans = {}
+        for kind, task in sorted(examples.items()):
+            (state,) = pool.reset([task])
+            self.plans[kind] = [plan for plan in all_plans() if is_offered(plan, state)]
+
+    def beliefs(
+        self, options: list[tuple[str, str]], trials: list[tuple[int, int, float]]
+    ) -> tuple[list[float], list[float]]:
+        """The mean and the spread of each (kind, recipe)'s lead, after trials of (option, task, lead)."""
+        if not trials:
+            return [0.0] * len(options), [RECIPE_SPREAD] * len(options)
+        tried, tasks, leads = (torch.tensor(column) for column in zip(*trials, strict=True))
+        factors = []
+        for names, traits in zip(zip(*options, strict=True), (kind_traits, recipe_traits), strict=True):
+            distinct = {name: number for number, name in enumerate(dict.fromkeys(names))}
+            index, sets = torch.tensor([distinct[name] for name in names]), list(map(traits, distinct))
+            factors.append(likeness(sets, sets)[index[tried]][:, index])
+        prior = RECIPE_SPREAD**2 * factors[0] * factors[1]  # [trials, options]
+        noise = TASK_SPREAD**2 * (tasks[:, None] == tasks) + EPISODE_SPREAD**2 * torch.eye(len(trials))
+        root = torch.linalg.cholesky(prior[:, tried] + noise)
+        whitened = torch.linalg.solve_triangular(root, torch.cat([prior, leads[:, None]], 1), upper=False)
+        explained, evidence = whitened[:, :-1], whitened[:, -1]
+        return (evidence @ explained).tolist(), (RECIPE_SPREAD**2 - explained.square().sum(0)).sqrt().tolist()
+
+    def search(self, candidates: dict[str, list[str]], until: int) -> dict[str, tuple[float, str]]:
+        """For each kind, the best of its candidates, after that one's expected lead."""
+        options = [(kind, recipe) for kind, recipes in candidates.items() for recipe in recipes]
+        trials: list[tuple[int, int, float]] = []
+        while count := min(TASKS_PER_FIT, (until - self.spent) // (1 + RECIPES_PER_TASK)):
+            means, spreads = self.beliefs(options, trials)
+            heats: list[tuple[int | None, int]] = []
+            for number in itertools.islice(self.numbers, count):
+                kind = self.pool.kind(task_id("train", self.seed, number))
+                draws = {i: self.rng.gauss(means[i], spreads[i]) for i, o in enumerate(options) if o[0] == kind}
+                heats += [(i, number) for i in (None, *sorted(draws, key=lambda i: -draws[i])[:RECIPES_PER_TASK])]
+            results = self.play([({"other": "" if i is None else options[i][1]}, number) for i, number in heats])
+            scores = {heat: score for heat, (score, _) in zip(heats, results, strict=True)}
+            trials += [(i, n, scores[i, n] - scores[None, n]) for i, n in heats if i is not None]
+        means, _ = self.beliefs(options, trials)
+        ranked = sorted(zip(means, options, strict=True))
+        return {kind: (mean, recipe) for mean, (kind, recipe) in ranked}
+
+    def tune_recipes(self, with_rules: bool) -> Params:
+        best = self.search(self.plans, int(self.budget * (PLAN_SHARE if with_rules else 1)))
+        if with_rules:
+            rule_sets = ["", *(self.some_rules() for _ in range(RULE_SETS))]
+            with_each = {kind: [f"{plan} {rules}".strip() for rules in rule_sets] for kind, (_, plan) in best.items()}
+            best = self.search(with_each, self.budget)
+        self.run.progress("tuning", self.budget, self.budget, f"{self.spent} episodes played")
+        return {kind: recipe if lead > 0 else "" for kind, (lead, recipe) in sorted(best.items())} | {"other": ""}
+
+    def some_rules(self) -> str:
+        chosen = [rule for rule in RECIPE_RULES if self.rng.random() < 0.4]
+        return " ".join(f"{rule}={self.rng.choice(RECIPE_RULES[rule])}" for rule in chosen)
+
+
 def read_params(folder: Path, policy: str, known: Params, state: State) -> Params:
     file = folder / "params.json"
     if not file.is_file():
@@ -584,6 +817,8 @@ def read_params(folder: Path, policy: str, known: Params, state: State) -> Param
         raise UserError(f"--params-from: {file} is for --policy {saved['policy']}, not {policy}")
     if stray := saved.keys() - {"format_version", "policy", "params"}:
         raise UserError(f"--params-from: {file} has {min(stray)!r} outside its params, where it would be ignored")
+    if "other" in known:
+        return known | checked_recipes(file, saved["params"])
     for key, value in saved["params"].items():
         name = key.partition("#")[0] if policy == "schedule" else key
         if name not in known:
@@ -598,6 +833,19 @@ def read_params(folder: Path, policy: str, known: Params, state: State) -> Param
     return known | {key: tuple(value) if isinstance(value, list) else value for key, value in saved["params"].items()}
 
 
+def checked_recipes(file: Path, params: Params) -> Params:
+    for kind, recipe in params.items():
+        if kind != "other" and kind not in ZOO_KINDS:
+            raise UserError(f"--params-from: {file} has the unknown key {kind!r}; the zoo's are other and FAMILY/START")
+        if not isinstance(recipe, str):
+            raise UserError(f"--params-from: in {file}, {kind} must be a recipe in quotes, such as \"{USUAL_PLAN}\"")
+        try:
+            parse_recipe(recipe)
+        except UserError as error:
+            raise UserError(f"--params-from: in {file}, under {kind}, {error}") from None
+    return params
+
+
 def search_space(args: Args, state: State) -> Space:
     plan = parse_plan(args.plan, state) if args.plan else None
     if args.plan_from:
@@ -605,8 +853,9 @@ def search_space(args: Args, state: State) -> Space:
         commonest, _ = Counter(row["plan"] for row in read_rows(args.plan_from)).most_common(1)[0]
         plan = parse_plan(commonest.split(), state)
     if args.policy != "schedule" and all(blueprint.name in IDENTITY_BLUEPRINTS for blueprint in state.blueprints):
-        raise UserError(f"--policy {args.policy} has no rules for the identity seeds; use everywhere, or a schedule")
-    if args.policy == "schedule":
+        usual = USUAL_PLAN if args.policy == "lookup" else f"{USUAL_PLAN} {USUAL_RULES}"
+        space = Space(Recipes, [{"other": usual}])
+    elif args.policy == "schedule":
         space = schedule_space(state, plan)
     else:
         space = lookup_space(state) if args.policy == "lookup" else heuristic_space(state, args.thresholds)
@@ -616,11 +865,15 @@ def search_space(args: Args, state: State) -> Space:
 
 
 def make_policy(args: Args, run: Run, pool: Pool) -> Policy:
+    if args.policy == "scout":
+        return Scout(args.seed)
     if args.policy in UNTUNABLE:
         return Everywhere(args.blueprint) if args.policy == "everywhere" else Policy({})
     space = search_space(args, pool.sample_state)
     params = space.starts[0]
-    if args.tune_episodes:
+    if args.tune_episodes and space.build is Recipes:
+        params = RecipeTuner(space, args.tune_episodes, args.seed, run, pool).tune_recipes(args.policy == "heuristic")
+    elif args.tune_episodes:
         params = Tuner(space, args.tune_episodes, args.seed, run, pool).tune()
     if args.tune_episodes or args.plan_from:
         chosen = ", ".join(f"{key}={value}" for key, value in params.items() if value is not None)
@@ -640,8 +893,8 @@ def main(args: Args, script: str = __file__) -> None:
     identity = args.policy == "everywhere" and args.blueprint in IDENTITY_BLUEPRINTS
     with experiment(args, script, IDENTITY_BLUEPRINTS if identity else BLUEPRINTS, vet) as (run, pool):
         policy = Exploring(make_policy(args, run, pool), 1.0 if args.policy == "random" else args.explore, args.seed)
-        record(policy, args.recorder, run, pool)
-        evaluate(policy, run, pool, flat_line_until=args.total_timesteps)
+        record(Informed(policy, pool), args.recorder, run, pool)
+        evaluate(Informed(policy, pool), run, pool, flat_line_until=args.total_timesteps)
 
 
 if __name__ == "__main__":

@@ -22,13 +22,13 @@ from esper_harness.checkpoint import load_state_dicts, state_dicts
 from esper_harness.cli import cli, experiment
 from esper_harness.errors import RunFailure
 from esper_harness.evaluation import evaluate
-from esper_harness.features import observe
 from esper_harness.machine import fetch
+from esper_harness.observation import observe
 from esper_harness.policy import AgentController, Normalizer, load_agent, saved_agent
 from esper_harness.recording import Transitions, load_transitions
 from esper_harness.run import Run
 from esper_harness.settings import Count, Experiment, Fraction, NotNegative, Positive, Share, between, flag_names
-from esper_harness.vector import Obs, Spec
+from esper_harness.vector import PADDING, Obs, Spec
 
 __all__ = ["Agent", "Args", "main", "train"]
 
@@ -88,6 +88,13 @@ def pick(options: Tensor, index: Tensor) -> Tensor:
     return options.take_along_dim(index.reshape(*index.shape, *[1] * (options.ndim - 2)), 2).squeeze(2)
 
 
+def pool_slots(slots: Tensor, obs: Obs) -> Tensor:
+    """The mean and the maximum of [steps, envs, slots, hidden], over the slots that each host has."""
+    absent = obs.slots[..., :1] == PADDING
+    mean = slots.masked_fill(absent, 0.0).sum(2) / (~absent).sum(2)
+    return torch.cat([mean, slots.masked_fill(absent, -math.inf).amax(2)], -1)
+
+
 class Output(NamedTuple):
     actions: Tensor  # [steps, envs, heads], as are the next four
     in_use: Tensor  # 1 where the op uses the head; the next three are 0 where it does not
@@ -143,7 +150,7 @@ class Agent(nn.Module):
         """Replay `actions`; or sample with Gumbel `noise`; or, with neither, take the likeliest choices."""
         scalars = obs.scalars[:, :, None].expand(-1, -1, obs.slots.shape[2], -1)
         slots = self.slot_encoder(torch.cat([scalars, obs.slots], -1))  # [steps, envs, slots, hidden]
-        x = self.encoder(torch.cat([obs.scalars, slots.mean(2), slots.amax(2)], -1))
+        x = self.encoder(torch.cat([obs.scalars, pool_slots(slots, obs)], -1))
         if self.lstm:
             outputs = []
             for step, start in zip(x, starts, strict=True):
@@ -207,7 +214,7 @@ class Critic(nn.Module):
             seed = torch.cat([hot[1], hot[2], pick(pick(obs.options, slot), blueprint)[:, :, None]], -1)
             inputs += [here, hot[0].expand(-1, -1, here.shape[2], -1), here * uses[..., 2:3] * seed]
         slots = self.slot_encoder(torch.cat(inputs, -1))
-        return self.head(torch.cat([obs.scalars, slots.mean(2), slots.amax(2)], -1)).squeeze(-1).float()
+        return self.head(torch.cat([obs.scalars, pool_slots(slots, obs)], -1)).squeeze(-1).float()
 
 
 def expectile_loss(difference: Tensor, expectile: float) -> Tensor:

@@ -21,9 +21,9 @@ from esper_harness.checkpoint import load_checkpoint, load_state_dicts, state_di
 from esper_harness.cli import cli, experiment
 from esper_harness.errors import RunFailure
 from esper_harness.evaluation import evaluate
-from esper_harness.features import observe
 from esper_harness.folder import resumed_folder
 from esper_harness.machine import fetch
+from esper_harness.observation import observe
 from esper_harness.policy import AgentController, Normalizer, action_odds, gumbel_noise, load_agent, saved_agent
 from esper_harness.recording import Recording, record
 from esper_harness.run import Run
@@ -39,7 +39,7 @@ from esper_harness.settings import (
     between,
     flag_names,
 )
-from esper_harness.vector import HEADS, GrowthEnvs, Obs, Spec, VectorEnv, growth_spec
+from esper_harness.vector import HEADS, PADDING, GrowthEnvs, Obs, Spec, VectorEnv, growth_spec
 
 __all__ = ["Agent", "Args", "load_controller", "main", "train"]
 
@@ -53,7 +53,7 @@ class Args(Experiment):
     total_timesteps: Count = 30_720
     """environment steps to train for; an episode takes --epochs of them"""
     eval_only: str | None = None
-    """do not train: evaluate this checkpoint, run folder or pretrained controller (shapes, fashion-mnist)"""
+    """do not train: evaluate this checkpoint, run folder or pretrained controller (general, shapes, fashion-mnist)"""
     init_from: str | None = None
     """start training from this cloned, pretrained or earlier controller"""
     eval_sampled: bool = False
@@ -166,6 +166,13 @@ def pick(options: Tensor, index: Tensor) -> Tensor:
     return options.take_along_dim(index.reshape(*index.shape, *[1] * (options.ndim - 2)), 2).squeeze(2)
 
 
+def pool_slots(slots: Tensor, obs: Obs) -> Tensor:
+    """The mean and the maximum of [steps, envs, slots, hidden], over the slots that each host has."""
+    absent = obs.slots[..., :1] == PADDING
+    mean = slots.masked_fill(absent, 0.0).sum(2) / (~absent).sum(2)
+    return torch.cat([mean, slots.masked_fill(absent, -math.inf).amax(2)], -1)
+
+
 class Output(NamedTuple):
     actions: Tensor  # [steps, envs, heads], as are the next four
     in_use: Tensor  # 1 where the op uses the head; the next three are 0 where it does not
@@ -221,7 +228,7 @@ class Agent(nn.Module):
         """Replay `actions`; or sample with Gumbel `noise`; or, with neither, take the likeliest choices."""
         scalars = obs.scalars[:, :, None].expand(-1, -1, obs.slots.shape[2], -1)
         slots = self.slot_encoder(torch.cat([scalars, obs.slots], -1))  # [steps, envs, slots, hidden]
-        x = self.encoder(torch.cat([obs.scalars, slots.mean(2), slots.amax(2)], -1))
+        x = self.encoder(torch.cat([obs.scalars, pool_slots(slots, obs)], -1))
         if self.lstm:
             outputs = []
             for step, start in zip(x, starts, strict=True):
@@ -555,6 +562,9 @@ def main(args: Args, blueprints: Blueprints = BLUEPRINTS, reward: Reward | None 
     """A caller with its own blueprints or reward passes its `__file__`, so that its runs are named and kept apart."""
     if reward and args.rewards != RewardConfig():
         raise UserError("this script has its own reward, so --reward-mode and its amounts would have no effect")
+
+    if blueprints is BLUEPRINTS and (source := args.eval_only or (not resumed_folder(args) and args.init_from)):
+        blueprints = load_controller(source).blueprint_table
 
     def vet(state: State) -> None:
         if args.eval_only:

@@ -25,7 +25,7 @@ from esper_harness.host_file import host_file, load_builder
 from esper_harness.machine import Machine
 from esper_harness.metrics import Accuracy, Objective
 from esper_harness.readers import ImageOptions, is_text, refuse_other_formats
-from esper_harness.settings import Experiment
+from esper_harness.settings import ZOO, Experiment
 
 __all__: list[str] = []
 
@@ -252,7 +252,8 @@ def check_host_flags(args: Experiment, preset: Preset) -> None:
 def task_from_flags(args: Experiment) -> BuiltInTask:
     """It decodes the data, and tries the host out."""
     if args.env_id not in PRESETS:
-        raise UserError(f"--env-id: there is no environment {args.env_id!r}. Choose from: {', '.join(PRESETS)}")
+        known = ", ".join([ZOO, *PRESETS])
+        raise UserError(f"--env-id: there is no environment {args.env_id!r}. Choose from: {known}")
     name, flags = environment_name(args), args.training
     if args.data and name == "text" != args.env_id:
         refuse_other_formats(args.data)

@@ -23,6 +23,7 @@ from esper_harness.prepare import check_picklable, describe_environment, prepare
 from esper_harness.ranks import rank
 from esper_harness.run import Run
 from esper_harness.settings import Experiment, flag, flatten, unflatten
+from esper_harness.zoo import Zoo
 
 __all__ = ["cli", "experiment"]
 
@@ -102,6 +103,10 @@ def cli(kind: type[T], main: Callable[[T], Any], argv: Sequence[str] | None = No
 
 def introduce(setup: Setup) -> str:
     task, data = setup.task, []
+    if task.variant(0) is not task:
+        data = [task.data.summary()] if isinstance(task, Zoo) and task.data else []
+        episode = f"An episode is {setup.epochs} epochs, and each task has its own host, slots and length."
+        return "\n".join([*data, f"{task.name} on {setup.machine.device}. {episode}"])
     episode = (
         f"{task.name} on {setup.machine.device}. An episode is {setup.epochs} epochs of {task.steps_per_epoch} batches"
     )

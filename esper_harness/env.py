@@ -8,7 +8,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from types import FunctionType, MappingProxyType
 from typing import Any
 
@@ -32,6 +32,10 @@ KIND, WEIGHTS, ORDER, VALIDATION, DROPOUT, SEEDS = range(6)  # a task's random s
 def task_id(task_set: str, seed: int, number: int) -> int:
     """The last digit names the set, so training, tuning and evaluation tasks never overlap."""
     return (seed * 10**8 + number) * 10 + TASK_SETS.index(task_set)
+
+
+def set_of(number: int) -> str:
+    return TASK_SETS[number % 10]
 
 
 class Task:
@@ -62,6 +66,17 @@ class Task:
     @property
     def name(self) -> str:
         return type(self).__name__.lower()
+
+    def variant(self, number: int) -> "Task":
+        """Where instances differ in their slots, length or metric too, the task that trains this one.
+
+        `slots` then only says how many a host has at most.
+        """
+        return self
+
+    def terms(self, number: int, prices: core.Prices, rules: core.Rules) -> tuple[core.Prices, core.Rules]:
+        """For a task with variants: this instance's prices and rules, given those of the flags."""
+        return prices, rules
 
     def build_host(self, number: int) -> nn.Module:
         """A new host each time; copy a stored one with `copy.deepcopy`."""
@@ -130,6 +145,14 @@ class Setup:
         """A compiled block, or a seed of a user's, may not survive a deep copy."""
         return self.task.copyable and not self.machine.compile and self.blueprints.keys() <= KNOWN_BLUEPRINTS.keys()
 
+    def variant(self, number: int) -> "Setup":
+        """That of one task number. The methods below need it."""
+        task = self.task.variant(number)
+        if task is self.task:
+            return self
+        prices, rules = self.task.terms(number, self.prices, self.rules)
+        return replace(self, task=task, slots=tuple(task.slots), prices=prices, rules=rules)
+
     def build_host(self, number: int) -> nn.Module:
         with random_stream(derive_seed(number, WEIGHTS)):
             return self.task.build_host(number).to(self.machine.device).train()
@@ -174,6 +197,7 @@ class Environment:
 
     def __init__(self, setup: Setup, stream: Any = None) -> None:
         self.setup, self.task, self.machine, self.stream = setup, setup.task, setup.machine, stream
+        self.all_variants = setup
         self.device = setup.machine.device
 
     def on_device(self) -> AbstractContextManager[Any]:
@@ -189,15 +213,17 @@ class Environment:
 
     def reset(self, number: int, steps: int = 0) -> State:
         """`steps` changes the episode's length, for a control."""
-        setup, task = self.setup, self.task
+        setup = self.setup = self.all_variants.variant(number)
+        task = self.task = setup.task
         self.number, self.steps, self.steps_done = number, steps or setup.epochs * task.steps_per_epoch, 0
         self.batches = setup.batches(number, "train")
         with self.on_device(), self.autocast():
             self.host, validation = setup.build_host(number), setup.validation(number)
             self.optimizer, self.scaler = task.optimizer(self.host, self.machine), self.machine.scaler()
             example = core.unpack(validation[0], self.device)[0]
+            alike = repr((self.host, [x.shape[1:] for x in core.all_tensors(example)]))
             # Only a task with a fingerprint promises that hosts which print alike are alike.
-            counts = setup.flop_counts.setdefault(repr(self.host), {}) if task.fingerprint else None
+            counts = setup.flop_counts.setdefault(alike, {}) if task.fingerprint else None
             self.growth = Growth(
                 core.GrownModel(self.host, setup.slots, example, setup.blueprints, setup.rules),
                 self.optimizer,
@@ -220,7 +246,8 @@ class Environment:
     def fork(self) -> "Environment":
         """A copy that goes on by itself, from between two epochs."""
         growth = self.growth
-        constant = [self.setup, self.task, self.stream, growth.validation, growth.state, growth.objective]
+        constant = [self.all_variants, self.setup, self.task, self.stream]
+        constant += [growth.validation, growth.state, growth.objective]
         constant += [*self.setup.blueprints.values(), *growth.governor.snapshot.values()]
         shared = [*constant, growth.flops.passes, self.batches]
         with self.on_device():

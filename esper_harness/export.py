@@ -30,6 +30,7 @@ def weights_file(file: Path) -> Path:
 
 def rebuild(setup: Setup, number: int) -> tuple[core.GrownModel, Tensor]:
     """The task's untrained model and an example, on the CPU and in the usual memory layout."""
+    setup = setup.variant(number)
     host, example = setup.build_host(number).cpu(), setup.example(number)
     if not isinstance(example, Tensor):
         raise UserError("--export needs a host that takes one tensor")
@@ -78,7 +79,8 @@ def export_model(file: Path, setup: Setup, number: int, weights: bytes, result: 
         failure = error
     # An earlier program goes first, so that an interruption never leaves it beside weights that are not its own.
     file.unlink(missing_ok=True)
-    saved = {"grown model": state, "slots": list(setup.slots), "built_in": built_in, "about": about}
+    slots = [slot.site.place.name for slot in model.slots]
+    saved = {"grown model": state, "slots": slots, "built_in": built_in, "about": about}
     save_checkpoint(weights_file(file), saved)
     if failure:
         raise RunFailure(

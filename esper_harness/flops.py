@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import esper_core as core
+from esper_harness.identity import IDENTITY_BLUEPRINTS
 
 __all__: list[str] = []
 
@@ -55,7 +57,13 @@ class Seed(NamedTuple):
     joined: bool = True  # False while it incubates, when no gradient flows back through it
 
 
-@functools.lru_cache(maxsize=4096)
+def shapes_only(site: core.Site) -> core.Site:
+    """All that Esper's own identity seeds depend on. Hosts share those costs, which take long to count."""
+    place = replace(site.place, name="", depth=0.0, kernel_size=1, normalised=False, block_params=0)
+    return replace(site, place=place, holder="", source=None)
+
+
+@functools.lru_cache(maxsize=16384)
 def seed_cost(blueprint: core.Blueprint | core.Branch, site: core.Site, input_gradient: bool) -> Cost:
     with core.random_stream(0), core.sizing_device(site), torch.enable_grad():
         seed = core.build_seed(blueprint, site).eval()
@@ -164,7 +172,8 @@ class FlopMeter:
         site, blueprint = self.model.slots[i].site, self.model.slots[i].blueprints[seed.blueprint]
         bypass = isinstance(blueprint, core.Branch) and blueprint.bypass
         has_gradient: Sequence[bool] = host.source_has_gradient if bypass else host.output_has_gradient
-        cost = seed_cost(blueprint, site, seed.joined and has_gradient[i])
+        known = IDENTITY_BLUEPRINTS.get(seed.blueprint) == blueprint
+        cost = seed_cost(blueprint, shapes_only(site) if known else site, seed.joined and has_gradient[i])
         if not seed.joined:
             return Cost(0.0, cost.training)
         gate = seed.gated * 2 * site.place.width * (site.place.spatial_size if site.place.family != "cnn" else 1)

@@ -26,8 +26,8 @@ FOLDER_VERSION = 2
 PACKAGES = ("torch", "torchvision", "numpy", "tyro", "tensorboard")
 # The shared flags that say where and how a run is carried out, and not what it finds.
 INCIDENTAL = (
-    *("run_dir", "resume", "export", "num_workers", "profile", "record", "record_episodes", "max_data_gb", "controls"),
-    *("checkpoint_seeds", *flatten(Alerts()), *Experiment.incidental_flags),
+    *("run_dir", "resume", "export", "num_workers", "profile", "record", "record_episodes", "record_repeats"),
+    *("max_data_gb", "controls", "checkpoint_seeds", *flatten(Alerts()), *Experiment.incidental_flags),
 )
 # A resumed run may also change these.
 FREE = (*flatten(Evaluation()), "exp_name", "compile", "compile_backend", "cuda", "torch_deterministic")
@@ -63,6 +63,7 @@ def resumed_folder(args: Experiment) -> Path | None:
 def settings_of(args: Experiment) -> dict[str, Any]:
     """The flags, with inputs named so that the run can be resumed from another directory."""
     settings = flatten(args)
+    settings["compute_rent"] = args.make_prices().compute_rent
     settings["data"] = args.data and str(args.data.resolve())
     settings["host"] = args.host and f"{host_file(args.host)}:{args.host.rpartition(':')[2]}"
     if settings.get("record"):

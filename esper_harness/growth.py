@@ -22,6 +22,7 @@ from esper_harness.validating import Validator
 __all__: list[str] = []
 
 HISTORY_EPOCHS = 3
+TREND_EPOCHS = 2
 PLATEAU_POINTS = 0.5  # a smaller gain over the best metric so far lengthens the plateau
 STABLE_LOSS_FALL = 0.05  # the latch closes in the first epoch whose loss falls by less than this share
 FAILURE_DECAY = 0.8
@@ -82,6 +83,15 @@ def planting(slot: int, blueprint: int, blend: str) -> Action:
 
 def root_mean_square(gradients: list[Tensor], count: int) -> Tensor:
     return nn.utils.get_total_norm(gradients).float() / math.sqrt(count)
+
+
+def bend(curve: list[float], joined: int) -> float:
+    """How far the curve's end lies above the trend that it had at `joined`, which is straight in the log of the time."""
+    if joined < 1:
+        return 0.0
+    first = max(0, joined - TREND_EPOCHS)
+    slope = (curve[joined] - curve[first]) / math.log((1 + joined) / (1 + first))
+    return curve[-1] - curve[joined] - slope * math.log(len(curve) / (1 + joined))
 
 
 class Growth:
@@ -441,18 +451,37 @@ class Growth:
             compute_rent_points=self.prices.compute_charge(usage),
             train_flops=progress.train_flops,
             twin_flops=progress.twin_flops,
+            steps=progress.steps,
+            validation_labels=seen.labels,
+            host_params=self.model.host_params,
+            room_params=self.model.room,
+            trainable_share=sum(p.numel() for p in self.flops.parameters if p.requires_grad) / self.model.host_params,
+            prices=(self.prices.rent, self.prices.compute_rent),
+            bends=tuple(map(self.bends, self.model.slots)),
         )
 
+    def bends(self, slot: SeedSlot) -> tuple[float, float]:
+        losses, joined = self.progress.losses, self.epoch - slot.state.age
+        if slot.state.alpha == 0 or joined < 1:
+            return 0.0, 0.0
+        return bend(self.progress.metrics, joined), bend(losses, joined) / max(abs(losses[joined]), 1e-12)
+
     def places(self) -> tuple[core.Place, ...]:
-        places, previous = [], 0.0
-        for slot, seen in zip(self.model.slots, self.measured.slots, strict=True):
+        places, previous, trains = [], 0.0, self.flops.host_pass(()).output_has_gradient
+        for i, (slot, seen) in enumerate(zip(self.model.slots, self.measured.slots, strict=True)):
             std, mean = (max(seen.std, 1e-6), seen.mean) if math.isfinite(seen.std + seen.mean) else (1e6, 0.0)
-            scale, place = math.log10(std), slot.site.place
-            places.append(
-                replace(
-                    place, log_scale=scale, log_gain=scale - previous, offset=mean / std, dead_share=seen.dead_share
-                )
+            scale, source = math.log10(std), slot.site.source_layout
+            place = replace(
+                slot.site.place,
+                log_scale=scale,
+                log_gain=scale - previous,
+                offset=mean / std,
+                dead_share=seen.dead_share,
+                source_layout=source.kind if source else "",
+                source_width=source.width if source else 0,
+                trains=trains[i],
             )
+            places.append(place)
             previous = scale
         return tuple(places)
 
@@ -481,12 +510,20 @@ class Growth:
                 )
                 rents = self.prices.charge(grown) - charge, self.prices.compute_charge(grown) - compute_charge
                 prices[i] = *rents, (after.training - before.training) / twin
-            penalty = self.progress.failures.get(name, 0.0)
-            offers.append(
-                core.BlueprintState(
-                    name, blueprint.kind, blueprint.receptive_field, penalty, *zip(*prices, strict=True)
-                )
+            rent_points, compute_rent_points, flops_share = zip(*prices, strict=True)
+            offer = core.BlueprintState(
+                name=name,
+                kind=blueprint.kind,
+                receptive_field=blueprint.receptive_field,
+                failure_penalty=self.progress.failures.get(name, 0.0),
+                rent_points=rent_points,
+                compute_rent_points=compute_rent_points,
+                flops_share=flops_share,
+                params=tuple(sizes.get((name, "linear"), 0) for sizes in self.model.sizes),
+                bypass=isinstance(blueprint, core.Branch) and blueprint.bypass,
+                nonlinear=not isinstance(blueprint, core.Branch) or blueprint.nonlinear,
             )
+            offers.append(offer)
         return tuple(offers)
 
     def legal_actions(self) -> tuple[Action, ...]:

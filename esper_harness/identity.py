@@ -162,7 +162,8 @@ def source_has_neighbours(site: Site) -> bool:
 
 
 def branch(hidden: Hidden, fits: Callable[[Site], bool], kind: str, sees: int = 1, bypass: bool = False) -> Branch:
-    return Branch(functools.partial(build, hidden, bypass), fits, kind, sees, bypass)
+    nonlinear = hidden not in (low_rank, low_rank_conv)
+    return Branch(functools.partial(build, hidden, bypass), fits, kind, sees, bypass, nonlinear)
 
 
 IDENTITY_BLUEPRINTS: Mapping[str, Branch] = MappingProxyType(

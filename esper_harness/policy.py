@@ -12,7 +12,7 @@ from esper_harness.checkpoint import Checkpoint
 from esper_harness.features import Observe
 from esper_harness.identity import IDENTITY_BLUEPRINTS
 from esper_harness.settings import flag
-from esper_harness.vector import Obs, Odds, Spec, encode, explained, growth_spec
+from esper_harness.vector import PADDING, Obs, Odds, Spec, encode, explained, growth_spec
 
 __all__ = ["AgentController", "Normalizer", "action_odds", "gumbel_noise", "load_agent", "saved_agent"]
 
@@ -33,7 +33,7 @@ class Normalizer(nn.Module):
 
     def moments(self, obs: Obs) -> Tensor:
         rows = [x.flatten(0, -2).double() for x in obs[:3]]
-        return torch.cat([torch.stack([torch.ones_like(x), x, x * x]).sum(1) for x in rows], 1)
+        return torch.cat([(torch.stack([torch.ones_like(x), x, x * x]) * (x != PADDING)).sum(1) for x in rows], 1)
 
     def update(self, moments: Tensor, momentum: float = 1.0) -> None:
         """A `momentum` below 1 makes the statistics a moving average."""
@@ -45,7 +45,7 @@ class Normalizer(nn.Module):
         # The weights of a feature that never varied were never trained, so on a new host it stays silent.
         scale = (variance > 1e-10) / variance.clamp(min=MIN_STD**2).sqrt()
         parts = zip(obs[:3], mean.float().split(self.sizes), scale.float().split(self.sizes), strict=True)
-        scalars, slots, options = (((x - m) * s).clamp(-CLIP, CLIP) for x, m, s in parts)
+        scalars, slots, options = (x.where(x == PADDING, ((x - m) * s).clamp(-CLIP, CLIP)) for x, m, s in parts)
         return Obs(scalars, slots, options, obs.legal)
 
 

@@ -67,8 +67,8 @@ class Worker:
             states = {env: env.end_epoch() for env in actions}
         return {i: states[self.envs[i]] for i in jobs}
 
-    def report(self, jobs: Jobs) -> Jobs:
-        return {i: (self.setup.task.kind(self.envs[i].number), self.envs[i].growth.events) for i in jobs}
+    def events(self, jobs: Jobs) -> Jobs:
+        return {i: self.envs[i].growth.events for i in jobs}
 
     def finish(self, jobs: Jobs) -> Jobs:
         return {i: twins.finish(self.envs[i], *options) for i, options in jobs.items()}
@@ -112,7 +112,8 @@ def holding_interrupts() -> Iterator[None]:
 class Pool:
     """Neighbouring environments, which share a task and cost much the same, go to different workers.
 
-    `experiment` makes it. Scripts may rely on `play`, `num_envs` and `sample_state`.
+    `experiment` makes it. Scripts may rely on `play`, `episodes`, `kind`, `has_usual_terms`, `num_envs` and
+    `sample_state`.
     """
 
     def __init__(self, world: Setup, num_envs: int, num_workers: int | None = None) -> None:
@@ -127,7 +128,7 @@ class Pool:
 
     @functools.cached_property
     def sample_state(self) -> State:
-        """For the names of the slots, blueprints and features, which every task shares."""
+        """For the names of the blueprints and features, which every task shares; so do the slots, outside the zoo."""
         return Environment(self.setup).reset(task_id("train", 0, 0))
 
     def __enter__(self) -> Self:
@@ -172,9 +173,17 @@ class Pool:
             jobs |= reply
         return list(jobs.values())
 
+    def kind(self, task: int) -> str:
+        return self.setup.task.variant(task).kind(task)
+
+    def has_usual_terms(self, task: int) -> bool:
+        """Whether its prices and rules are those of the flags, as in evaluation."""
+        usual = self.setup.prices, self.setup.rules
+        return self.setup.task.terms(task, *usual) == usual
+
     def reset(self, tasks: Sequence[int]) -> list[State]:
         states = self.call("reset", tasks)
-        self.episodes = [Episode(task, [state]) for task, state in zip(tasks, states, strict=True)]
+        self.episodes = [Episode(n, [state], kind=self.kind(n)) for n, state in zip(tasks, states, strict=True)]
         return states
 
     def play_epoch(self, actions: Sequence[Action]) -> list[State]:
@@ -186,8 +195,8 @@ class Pool:
         for episode, state in zip(self.episodes, states, strict=True):
             episode.states.append(state)
         if states[0].done:
-            for episode, report in zip(self.episodes, self.call("report", actions), strict=True):
-                episode.kind, episode.events = report
+            for episode, events in zip(self.episodes, self.call("events", actions), strict=True):
+                episode.events = events
         return states
 
     def play(self, controller: Controller, tasks: Sequence[int]) -> list[Episode]:

@@ -11,14 +11,15 @@ import torch
 
 import esper_core as core
 from esper_core import UserError
-from esper_harness.builtin_tasks import task_from_flags
+from esper_harness.builtin_tasks import BuiltInTask, task_from_flags
 from esper_harness.env import Setup, Task, plain_attributes
 from esper_harness.errors import describe
 from esper_harness.files import digest
 from esper_harness.folder import read_record, resumed_folder
 from esper_harness.identity import rules_for
-from esper_harness.settings import Experiment
+from esper_harness.settings import ZOO, Experiment
 from esper_harness.slot_picking import pick_slots
+from esper_harness.zoo import zoo_from_flags
 
 __all__: list[str] = []
 
@@ -28,17 +29,21 @@ def prepare(args: Experiment, blueprints: core.Blueprints = core.BLUEPRINTS) -> 
     own = args.make_task()
     if own is not None and not isinstance(own, Task):
         raise UserError(f"make_task must return an instance of a Task, not {own!r}")
-    task = own or task_from_flags(args)
+    task = own or (zoo_from_flags(args) if args.env_id == ZOO else task_from_flags(args))
     blueprints = task.blueprints if blueprints is core.BLUEPRINTS else blueprints
     for name, blueprint in blueprints.items():
         named = isinstance(blueprint, core.Branch) or name.startswith(("cnn.", "transformer."))
         if not named or blueprint.kind not in core.KINDS:
             raise UserError(f"blueprint {name!r} must be named cnn.* or transformer.*, with a kind from {core.KINDS}")
+    if isinstance(task, BuiltInTask) and core.has_branches(blueprints):
+        task.seed_lr = None  # the host's rate suits only the seeds of `BLUEPRINTS`
     given = {name: value for name, value in asdict(args.lifecycle).items() if value is not None}
     rules = replace(task.rules or rules_for(blueprints), **given)
     setup = Setup(task, args.epochs, (), dict(blueprints), rules, args.make_prices(), args.machine)
     if own is not None:
-        check_own_task(setup)
+        check_own_task(setup.variant(0))
+    if task.variant(0) is not task:
+        return replace(setup, slots=tuple(task.slots))
     host, example, slots = setup.build_host(0), setup.example(), args.slots or task.slots
     if not slots and (folder := resumed_folder(args)):  # another release may have picked others
         slots = read_record(folder)["environment"]["slots"]

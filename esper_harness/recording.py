@@ -41,13 +41,17 @@ class Recording:
     """play the final controller on training tasks, and save the states and actions to this file"""
     record_episodes: Annotated[int, between(1, 10**6)] = 500
     """how many episodes to record"""
+    record_repeats: Annotated[int, between(1, 4096)] = 1
+    """episodes on each task; several let iql_factored.py compare choices on one host"""
 
     def idle_flags(self) -> Idle:
         if self.record is None:
-            yield "record_episodes", "without --record"
+            yield "record_episodes record_repeats", "without --record"
 
     def check(self, args: Experiment) -> None:
         check_writable("--record", self.record)
+        if args.num_envs % self.record_repeats:
+            raise UserError(f"--num-envs ({args.num_envs}) must be a multiple of --record-repeats")
         if self.record and self.record.exists():
             folder = resumed_folder(args)  # a resumed run may write its own recording again
             if not folder or read_record(folder)["args"].get("record") != str(self.record.resolve()):
@@ -57,7 +61,7 @@ class Recording:
 def record(controller: Controller, options: Recording, run: Run, pool: Pool) -> None:
     if options.record is None:
         return
-    tasks = [task_id("train", run.args.seed, number) for number in range(options.record_episodes)]
+    tasks = [task_id("train", run.args.seed, n // options.record_repeats) for n in range(options.record_episodes)]
     group, scores = patient_group(), []
     controller = copy.deepcopy(controller)  # one that samples must reach the evaluation with its stream untouched
     header = {"format": "esper-recording", "format_version": RECORDING_VERSION, "episodes": len(tasks)}
@@ -151,17 +155,15 @@ def load_transitions(
         raise UserError("--recording: name at least one file, made with --record")
     observations, actions, rewards, layouts = [], [], [], {}
     tasks: list[int] = []
-    for path in paths:
-        episodes = read_recording(path, args)
+    recordings = [read_recording(path, args) for path in paths]
+    slots = max(len(episode.states[0].slots) for episodes in recordings for episode in episodes)
+    for path, episodes in zip(paths, recordings, strict=True):
         spec = growth_spec(episodes[0].states[0], observe)
-        slots = tuple(place.name for place in episodes[0].states[0].places)
-        layouts[len(episodes[0].actions), slots, spec.blueprints] = path
+        layouts[len(episodes[0].actions), spec.blueprints] = path
         if len(layouts) > 1:
-            raise UserError(
-                f"--recording: {' and '.join(map(str, layouts.values()))} differ in epochs, slots or blueprints"
-            )
+            raise UserError(f"--recording: {' and '.join(map(str, layouts.values()))} differ in epochs or blueprints")
         for episode in episodes:
-            observations.append(encode(episode.states[:-1], observe, spec))
+            observations.append(encode(episode.states[:-1], observe, spec, slots))
             actions.append(torch.tensor(episode.actions))
             paid = episode_rewards(episode, reward) if reward else [{}] * len(episode.actions)
             rewards.append(torch.tensor([float(sum(components.values())) for components in paid]))

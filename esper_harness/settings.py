@@ -35,6 +35,7 @@ __all__ = [
 
 T = TypeVar("T")
 MAX_STEPS_AT_ONCE = 10**6  # whose states are all held in memory
+ZOO, ZOO_COMPUTE_RENT = "zoo", 2.0
 Idle = Iterator[tuple[str, str]]  # the names of some flags, and the circumstance in which they have no effect
 
 
@@ -71,7 +72,7 @@ class HostTraining:
     host_val_size: Count | None = None
     """validation samples after each epoch; the last epoch gets four times as many"""
     host_kinds: tuple[str, ...] = ()
-    """draw built-in hosts from these kinds instead of the family's, such as: healthy blind+loud"""
+    """draw built-in hosts from these kinds only, such as: healthy blind+loud. In the zoo: cnn gpt/frozen"""
     max_data_gb: Positive = 4.0
     """refuse data that would be larger than this when decoded"""
 
@@ -147,7 +148,7 @@ class Alerts:
 @dataclass(slots=True)
 class Experiment:
     env_id: str = "shapes"
-    """shapes, fashion-mnist, cifar10, cifar10-deep, cifar10-blind, text or text-large"""
+    """zoo, shapes, fashion-mnist, cifar10, cifar10-deep, cifar10-blind, text or text-large"""
     data: Path | None = None
     """class folders, an .npz, IDX files, CIFAR-10 batches or a text file"""
     host: str | None = None
@@ -158,8 +159,8 @@ class Experiment:
     """host epochs, and so decisions, in an episode"""
     rent: NotNegative = 2.0
     """points that each doubling of the parameters costs"""
-    compute_rent: NotNegative = field(default=0.0, kw_only=True)
-    """points that each doubling of the training FLOPs costs"""
+    compute_rent: NotNegative | None = field(default=None, kw_only=True)
+    """points that each doubling of the training FLOPs costs; None is 2 in the zoo, and 0 elsewhere"""
     seed: Natural = 1
     """seeds the controller and its training tasks"""
     exp_name: str | None = None
@@ -196,7 +197,8 @@ class Experiment:
 
     def make_prices(self) -> Prices:
         """Override it to score by a cost of your own."""
-        return Prices(self.rent, self.compute_rent)
+        usual = ZOO_COMPUTE_RENT if self.env_id == ZOO else 0.0
+        return Prices(self.rent, usual if self.compute_rent is None else self.compute_rent)
 
     def idle_flags(self) -> Idle:
         """The flags that have no effect beside the others. A script extends this for its own."""
@@ -214,7 +216,7 @@ class Experiment:
                     yield f"env_id data host {flag_names(self.training)}", "in a script whose own task does not read it"
         usage = Usage(2, 1, 2, 1, 2, 1)
         for name in ("rent", "compute_rent"):
-            dearer = replace(self, **{name: getattr(self, name) + 1})
+            dearer = replace(self, **{name: getattr(self.make_prices(), name) + 1})
             if dearer.make_prices().charge(usage) == self.make_prices().charge(usage):
                 yield name, "in a script whose own prices do not use it"
 

@@ -18,6 +18,7 @@ from esper_harness.builtin_tasks import BuiltInTask
 from esper_harness.env import Environment, Setup
 from esper_harness.files import cache_folder, digest, write_atomic
 from esper_harness.host_file import host_file
+from esper_harness.zoo import ZooTask
 
 __all__: list[str] = []
 
@@ -141,13 +142,14 @@ def twin_key(setup: Setup, number: int, split: str) -> str:
     hardware = torch.cuda.get_device_name() if on_gpu else torch.backends.cpu.get_cpu_capability()
     machine = setup.machine, hardware, str(torch.__version__), setup.slots if setup.machine.compile else ()
     task = setup.task.describe(), [t.requires_grad for t in tensors], repr(host), setup.epochs
-    if not isinstance(setup.task, BuiltInTask):  # it may have attributes that are no plain values
+    if not isinstance(setup.task, BuiltInTask | ZooTask):  # it may have attributes that are no plain values
         code.append(pickle.dumps(setup.task))
     return digest(number, split, task, machine, *code, *weights)
 
 
 def twin(setup: Setup, number: int, split: str, stream: Any = None) -> dict[str, Any]:
     """The never-grown twin's held-out metric and loss, and its validation curve."""
+    setup = setup.variant(number)
     file = cache_folder() / "twins" / f"{twin_key(setup, number, split)}.json" if setup.task.fingerprint else None
     if file and file.exists():
         with suppress(ValueError, KeyError, TypeError):  # a damaged file is made again

@@ -13,11 +13,13 @@ from esper_core import BLENDS, HEADS_USED, SHAPING_COMPONENTS, Action, Episode, 
 from esper_harness.env import task_id
 from esper_harness.episode_log import Finished, summarise
 from esper_harness.features import Observe
+from esper_harness.observation import has_identity_seeds
 from esper_harness.pool import Pool
 from esper_harness.ranks import rank, world_size
 
 __all__ = [
     "HEADS",
+    "PADDING",
     "Finished",
     "GrowthEnvs",
     "Obs",
@@ -33,6 +35,9 @@ HEADS = ("op", "slot", "blueprint", "blend")
 # Initial logits of WAIT, GERMINATE, CULL and FOSSILIZE. An untrained controller then keeps what it has planted,
 # so that the score of an episode says something about the planting.
 OP_PRIOR = (1.0, 0.0, -2.0, 3.0)
+# Identity seeds pay from the first epoch on, and can be removed for as long as they are not fossils.
+IDENTITY_OP_PRIOR = (0.0, -1.5, -3.5, -3.5)
+PADDING = -99.0  # every feature of a slot, or its options, that a host does not have; also after normalising
 Odds = dict[Action, float]  # the probability of each legal action
 
 
@@ -98,24 +103,31 @@ def flat_obs(x: Tensor, actions: int) -> Obs:
 def growth_spec(state: State, observe: Observe) -> Spec:
     seen = observe(state)
     names = tuple(seen.scalars), tuple(seen.slots[0]), tuple(seen.options[0][0])
-    return Spec(names, tuple(blueprint.name for blueprint in state.blueprints))
+    op_prior = IDENTITY_OP_PRIOR if has_identity_seeds(state) else OP_PRIOR
+    return Spec(names, tuple(blueprint.name for blueprint in state.blueprints), op_prior=op_prior)
 
 
-def encode(states: Sequence[State], observe: Observe, spec: Spec) -> Obs:
+def encode(states: Sequence[State], observe: Observe, spec: Spec, slots: int = 0) -> Obs:
+    """With room for this many slots, or for the most that a state has."""
     seen = [observe(state) for state in states]
     groups = (
         [f.scalars for f in seen],
         [slot for f in seen for slot in f.slots],
         [option for f in seen for slot in f.options for option in slot],
     )
-    shape = len(states), len(states[0].slots), len(spec.blueprints)
-    tensors = []
+    counts = np.array([len(state.slots) for state in states])
+    shape = len(states), max(slots, counts.max()), len(spec.blueprints)
+    present, tensors = np.arange(shape[1]) < counts[:, None], []
     for depth, (rows, names) in enumerate(zip(groups, spec.features, strict=True), 1):
         if odd := next((row for row in rows if tuple(row) != names), None):
             raise UserError(f"observe() must always give the same features in one order: {set(odd) ^ set(names)}")
-        array = np.array([value for row in rows for value in row.values()], np.float32).reshape(*shape[:depth], -1)
+        array = np.array([value for row in rows for value in row.values()], np.float32).reshape(len(rows), -1)
         if not np.isfinite(array).all():
             raise UserError(f"observe() gave a non-finite {names[np.argwhere(~np.isfinite(array))[0, -1]]!r}")
+        if depth > 1:
+            padded = np.full((*shape[:depth], len(names)), PADDING, np.float32)
+            padded[present] = array.reshape(-1, *padded.shape[2:])
+            array = padded
         tensors.append(torch.from_numpy(array))
     legal = np.zeros((shape[0], len(Op), *shape[1:], len(BLENDS)), bool)
     for mask, state in zip(legal, states, strict=True):
@@ -155,6 +167,7 @@ class GrowthEnvs:
         self.total_envs, self.num_envs = num_envs, num_envs // world_size()
         self.first = rank() * self.num_envs
         self.spec = growth_spec(pool.sample_state, observe)
+        self.slots = len(pool.setup.slots)
         self.odds: Sequence[Odds] = ()  # a learner may set these before a step, to explain its actions in the log
 
     def reset(self, steps_done: int) -> Obs:
@@ -162,7 +175,7 @@ class GrowthEnvs:
         numbers = (self.episodes_done + self.first + i for i in range(self.num_envs))
         self.states = self.pool.reset([task_id("train", self.seed, number // self.group_size) for number in numbers])
         self.components: list[list[dict[str, float]]] = [[] for _ in self.states]
-        return encode(self.states, self.observe, self.spec)
+        return encode(self.states, self.observe, self.spec, self.slots)
 
     def step(self, actions: Tensor) -> Step:
         chosen = explained(actions, self.odds, self.states)
@@ -172,7 +185,7 @@ class GrowthEnvs:
         rewards = torch.tensor([float(sum(components[-1].values())) for components in self.components])
         done, never = torch.full((self.num_envs,), self.states[0].done), torch.zeros(self.num_envs, dtype=torch.bool)
         if not self.states[0].done:
-            return Step(encode(self.states, self.observe, self.spec), rewards, done, never)
+            return Step(encode(self.states, self.observe, self.spec, self.slots), rewards, done, never)
         finished = [self.report(i, episode) for i, episode in enumerate(self.pool.episodes)]
         obs = self.reset((self.episodes_done + self.total_envs) * self.pool.setup.epochs)
         return Step(obs, rewards, done, never, finished)

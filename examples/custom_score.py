@@ -28,7 +28,8 @@ class Args(ppo.Args):
     """points that each doubling of the inference FLOPs costs"""
 
     def make_prices(self) -> Prices:
-        return DeploymentPrices(self.rent, self.compute_rent, self.inference_rent)
+        usual = ppo.Args.make_prices(self)
+        return DeploymentPrices(usual.rent, usual.compute_rent, self.inference_rent)
 
 
 def main(args: Args) -> None:

@@ -16,7 +16,7 @@ HARNESS = sorted(f"esper_harness.{file.stem}" for file in ROOT.glob("esper_harne
 def test_each_learner_has_the_same_agent(script):
     ours, theirs = importlib.import_module("ppo_lstm_factored"), importlib.import_module(script)
     assert theirs.MASKED_LOGIT == ours.MASKED_LOGIT
-    for name in ("layer", "pick", "Output", "Agent"):
+    for name in ("layer", "pick", "pool_slots", "Output", "Agent"):
         assert inspect.getsource(getattr(theirs, name)) == inspect.getsource(getattr(ours, name))
 
 
