@@ -455,7 +455,7 @@ class Lineup:
 
 
 class Informed:
-    """A baseline that is told each host's kind, which no learned controller sees, and which repeat of a task it plays."""
+    """Tells a baseline each host's kind, which no learned controller sees, and which repeat of a task it plays."""
 
     def __init__(self, policy: Policy | Lineup, pool: Pool) -> None:
         self.policy, self.episodes = policy, lambda: pool.episodes  # a pool cannot be copied
@@ -739,6 +739,24 @@ def recipe_traits(recipe: str) -> set[str]:
     return {"any", f"exactly {recipe}", *recipe.split(), *parts}
 
 
+def beliefs(options: list[tuple[str, str]], trials: list[tuple[int, int, float]]) -> tuple[list[float], list[float]]:
+    """The mean and the spread of each (kind, recipe)'s lead, after trials of (option, task, lead)."""
+    if not trials:
+        return [0.0] * len(options), [RECIPE_SPREAD] * len(options)
+    tried, tasks, leads = (torch.tensor(column) for column in zip(*trials, strict=True))
+    factors = []
+    for names, traits in zip(zip(*options, strict=True), (kind_traits, recipe_traits), strict=True):
+        distinct = {name: number for number, name in enumerate(dict.fromkeys(names))}
+        index, sets = torch.tensor([distinct[name] for name in names]), list(map(traits, distinct))
+        factors.append(likeness(sets, sets)[index[tried]][:, index])
+    prior = RECIPE_SPREAD**2 * factors[0] * factors[1]  # [trials, options]
+    noise = TASK_SPREAD**2 * (tasks[:, None] == tasks) + EPISODE_SPREAD**2 * torch.eye(len(trials))
+    root = torch.linalg.cholesky(prior[:, tried] + noise)
+    whitened = torch.linalg.solve_triangular(root, torch.cat([prior, leads[:, None]], 1), upper=False)
+    explained, evidence = whitened[:, :-1], whitened[:, -1]
+    return (evidence @ explained).tolist(), (RECIPE_SPREAD**2 - explained.square().sum(0)).sqrt().tolist()
+
+
 class RecipeTuner(Tuner):
     """Thompson sampling of recipes, for each kind of host. Its tasks all have the prices of the evaluation.
 
@@ -755,31 +773,12 @@ class RecipeTuner(Tuner):
             (state,) = pool.reset([task])
             self.plans[kind] = [plan for plan in all_plans() if is_offered(plan, state)]
 
-    def beliefs(
-        self, options: list[tuple[str, str]], trials: list[tuple[int, int, float]]
-    ) -> tuple[list[float], list[float]]:
-        """The mean and the spread of each (kind, recipe)'s lead, after trials of (option, task, lead)."""
-        if not trials:
-            return [0.0] * len(options), [RECIPE_SPREAD] * len(options)
-        tried, tasks, leads = (torch.tensor(column) for column in zip(*trials, strict=True))
-        factors = []
-        for names, traits in zip(zip(*options, strict=True), (kind_traits, recipe_traits), strict=True):
-            distinct = {name: number for number, name in enumerate(dict.fromkeys(names))}
-            index, sets = torch.tensor([distinct[name] for name in names]), list(map(traits, distinct))
-            factors.append(likeness(sets, sets)[index[tried]][:, index])
-        prior = RECIPE_SPREAD**2 * factors[0] * factors[1]  # [trials, options]
-        noise = TASK_SPREAD**2 * (tasks[:, None] == tasks) + EPISODE_SPREAD**2 * torch.eye(len(trials))
-        root = torch.linalg.cholesky(prior[:, tried] + noise)
-        whitened = torch.linalg.solve_triangular(root, torch.cat([prior, leads[:, None]], 1), upper=False)
-        explained, evidence = whitened[:, :-1], whitened[:, -1]
-        return (evidence @ explained).tolist(), (RECIPE_SPREAD**2 - explained.square().sum(0)).sqrt().tolist()
-
     def search(self, candidates: dict[str, list[str]], until: int) -> dict[str, tuple[float, str]]:
         """For each kind, the best of its candidates, after that one's expected lead."""
         options = [(kind, recipe) for kind, recipes in candidates.items() for recipe in recipes]
         trials: list[tuple[int, int, float]] = []
         while count := min(TASKS_PER_FIT, (until - self.spent) // (1 + RECIPES_PER_TASK)):
-            means, spreads = self.beliefs(options, trials)
+            means, spreads = beliefs(options, trials)
             heats: list[tuple[int | None, int]] = []
             for number in itertools.islice(self.numbers, count):
                 kind = self.pool.kind(task_id("train", self.seed, number))
@@ -788,7 +787,7 @@ class RecipeTuner(Tuner):
             results = self.play([({"other": "" if i is None else options[i][1]}, number) for i, number in heats])
             scores = {heat: score for heat, (score, _) in zip(heats, results, strict=True)}
             trials += [(i, n, scores[i, n] - scores[None, n]) for i, n in heats if i is not None]
-        means, _ = self.beliefs(options, trials)
+        means, _ = beliefs(options, trials)
         ranked = sorted(zip(means, options, strict=True))
         return {kind: (mean, recipe) for mean, (kind, recipe) in ranked}
 
@@ -838,7 +837,7 @@ def checked_recipes(file: Path, params: Params) -> Params:
         if kind != "other" and kind not in ZOO_KINDS:
             raise UserError(f"--params-from: {file} has the unknown key {kind!r}; the zoo's are other and FAMILY/START")
         if not isinstance(recipe, str):
-            raise UserError(f"--params-from: in {file}, {kind} must be a recipe in quotes, such as \"{USUAL_PLAN}\"")
+            raise UserError(f'--params-from: in {file}, {kind} must be a recipe in quotes, such as "{USUAL_PLAN}"')
         try:
             parse_recipe(recipe)
         except UserError as error:

@@ -51,7 +51,9 @@ class Repeated(Zoo):
 
 def play(pool: Pool, tasks: list[int]) -> dict[str, Scores]:
     firsts = pool.reset(tasks)
-    trials = [(task, plan) for task, state in zip(tasks, firsts, strict=True) for plan in PLANS if is_offered(plan, state)]
+    trials = [
+        (task, plan) for task, state in zip(tasks, firsts, strict=True) for plan in PLANS if is_offered(plan, state)
+    ]
     episodes = pool.play(Lineup([Recipes({"other": plan}) for _, plan in trials]), [task for task, _ in trials])
     scores = {trial: episode.validation_score for trial, episode in zip(trials, episodes, strict=True)}
     return {str(t): {plan: scores[t, plan] - scores[t, ""] for task, plan in trials if task == t} for t in tasks}

@@ -86,7 +86,7 @@ def root_mean_square(gradients: list[Tensor], count: int) -> Tensor:
 
 
 def bend(curve: list[float], joined: int) -> float:
-    """How far the curve's end lies above the trend that it had at `joined`, which is straight in the log of the time."""
+    """How far the curve's end lies above the trend that it had at `joined`, a straight line in log time."""
     if joined < 1:
         return 0.0
     first = max(0, joined - TREND_EPOCHS)

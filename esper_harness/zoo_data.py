@@ -169,7 +169,11 @@ def table(shape: Shape, count: int, shift: float, streams: Streams) -> tuple[Ten
     """Columns that mix a few hidden causes, and a target that a random network makes from those."""
     world, labels, moved, draws = streams
     (columns,), outputs = shape
-    causes, bends, curved = min(columns, world.choice(3, 5, 8, 12)), world.log_uniform(0.7, 2.5), world.choice(0.3, 0.7, 1.0)
+    causes, bends, curved = (
+        min(columns, world.choice(3, 5, 8, 12)),
+        world.log_uniform(0.7, 2.5),
+        world.choice(0.3, 0.7, 1.0),
+    )
     noise, sharpness = world.choice(0.02, 0.1, 0.3), world.choice(3.0, 8.0, 30.0)
     mixing, first = unit(world.normal(columns, causes)), unit(world.normal(TEACHER_WIDTH, causes))
     phases, probe = 2 * math.pi * world.uniform(TEACHER_WIDTH), world.normal(1024, causes)
