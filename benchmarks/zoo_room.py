@@ -36,7 +36,7 @@ Scores = dict[str, float]  # by plan, over the twin
 class Args:
     __doc__ = __doc__
 
-    tasks: int = 48
+    tasks: int = 40
     """tuning tasks"""
     file: Path = Path("runs/zoo_room.json")
     """keeps the scores, so that the same command continues"""

@@ -278,9 +278,9 @@ class Zoo(Task):
         plan = draw_architecture(family, shape, large, base)
         if start != "scratch":
             new_labels = start == "probe" or (start == "tuned" and draws.chance(0.7))
-            shift = draws.choice(0.0, 0.2, 0.4, 0.6, 0.8)
+            shift = draws.choice(0.0, 0.3, 0.5, 0.7, 0.8, 0.9)
             problem = replace(problem, labels=seed * new_labels, shift=shift, shift_seed=seed)
-        problem = replace(problem, label_noise=draws.choice(0.0, 0.0, 0.0, 0.1, 0.25))
+        problem = replace(problem, label_noise=draws.choice(0.0, 0.0, 0.0, 0.0, 0.1, 0.25))
         lengths, sizes = (MLP_STEPS, (128, 256, 512)) if family.body == "mlp" else (OTHER_STEPS, (64, 128, 128, 256))
         steps, optimizer = draws.choice(*lengths[: 3 if large else None]), draws.choice("adamw", "adamw", "sgd")
         return ZooTask(
@@ -290,7 +290,7 @@ class Zoo(Task):
             problem=problem,
             data=self.data,
             sample_seed=seed,
-            training_samples=draws.choice(256, 1024, 1024, 4096, 4096, 8192),
+            training_samples=draws.choice(256, 1024, 1024, 4096, 8192, 8192),
             val_size=draws.choice(*sizes),
             steps_per_epoch=steps,
             optimizer_name=optimizer,

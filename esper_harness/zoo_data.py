@@ -129,25 +129,51 @@ def displaced(pictures: Tensor, which: Tensor, reach: int, draws: Draws) -> Tens
     return windows.movedim(1, 1 + len(sizes))[which, *offsets]
 
 
-def compose(parts: Tensor, count: int, pieces: int, draws: Draws) -> Tensor:
-    """Pictures made of `pieces` parts each, at random places."""
-    placed = displaced(parts, draws.integers(len(parts), count * pieces), parts.shape[2] // 2, draws)
+def compose(parts: Tensor, count: int, pieces: int, spread: int, draws: Draws) -> Tensor:
+    """Pictures made of `pieces` parts each, which lie up to `spread` positions from one place."""
+    placed = displaced(parts, draws.integers(len(parts), count * pieces), spread, draws)
     return unit(placed.unflatten(0, (count, pieces)).sum(1))
 
 
+def strokes(draws: Draws, count: int, channels: int, extent: int) -> Tensor:
+    """[count, channels, extent, extent]: straight lines of one colour through the middle, at random angles."""
+    angles = math.pi * (torch.arange(count) + draws.uniform(1))[:, None, None, None] / count
+    steps = torch.arange(extent) - (extent - 1) / 2
+    distance = (steps[:, None] * angles.cos() - steps * angles.sin()).abs()
+    return unit((1 - distance).clamp(min=0) * (0.5 + draws.uniform(channels, 1, 1)))
+
+
 def patterns(shape: Shape, count: int, shift: float, streams: Streams) -> tuple[Tensor, Tensor]:
-    """Images or signals. A class is a few arrangements of small parts on a smooth ground."""
+    """Images or signals. A class is a few arrangements of small parts, in one of three styles.
+
+    Centred ones lie on a ground that tells much, as product photographs do. Scattered ones are told by their parts.
+    Figures all have the same few parts, and are told only by where those lie.
+    """
     world, labels, moved, draws = streams
     (channels, *sizes), classes = shape
-    scale = 1 if len(sizes) == 2 else 3
-    extent, pieces, modes = scale * world.choice(3, 4, 5), world.choice(1, 2, 4), world.choice(1, 1, 2, 4)
-    reach, ground = scale * world.choice(0, 1, 1, 2, 3), world.choice(0.0, 0.4, 0.7, 0.9)
-    overlap, clutter, noise = world.choice(0.5, 1.0, 1.2, 1.4), world.choice(0.0, 0.5, 0.8), world.log_uniform(0.2, 1.0)
-    parts = smooth_fields(world, PARTS, channels, [extent] * len(sizes), scale * world.choice(1, 2))
-    parts = F.pad(parts, (0, sizes[0] - extent) * len(sizes))
-    distractors = compose(parts, DISTRACTORS, 2, world)
+    style, scale = world.choice("centred", "scattered", "figures", "figures"), 1 if len(sizes) == 2 else 3
+    extent, grain, kinds = scale * world.choice(3, 4, 5), scale * world.choice(1, 2), PARTS
+    pieces, spread, modes = world.choice(1, 2, 3), sizes[0] // 2, world.choice(1, 2, 2, 4)
+    reach, ground = scale * world.choice(2, 3, 6), 0.0
+    overlap, clutter = world.choice(0.5, 0.8, 1.0, 1.3), world.choice(0.0, 0.4, 0.7)
+    noise = world.log_uniform(0.2, 1.0)
+    if style == "centred":
+        reach, ground = scale * world.choice(0, 1), world.choice(0.5, 0.7, 0.9)
+    elif style == "figures":
+        extent, kinds, pieces, spread, modes = 7, 4, world.choice(2, 3), 2 * scale, world.choice(1, 1, 2)
+        reach, overlap, clutter = scale * world.choice(2, 3), overlap / 2, 0.0
+
+    def draw_parts(source: Draws) -> Tensor:
+        if style == "figures" and len(sizes) == 2:
+            return strokes(source, kinds, channels, extent)
+        return smooth_fields(source, kinds, channels, [extent] * len(sizes), grain)
+
+    parts = blend(draw_parts(world), smooth_fields(moved, kinds, channels, [extent] * len(sizes), grain), shift**2)
+    margin = sizes[0] - extent
+    parts = F.pad(parts, (margin // 2, margin - margin // 2) * len(sizes))
+    distractors = compose(parts, DISTRACTORS, 2, spread, world)
     grounds = smooth_fields(labels, classes, channels, sizes, 4 * scale).repeat(modes, *[1] * len(shape.inputs))
-    prototypes = blend(compose(parts, classes * modes, pieces, labels), grounds, ground)
+    prototypes = blend(compose(parts, classes * modes, pieces, spread, labels), grounds, ground)
 
     def strengths(low: float, high: float) -> Tensor:
         return low + (high - low) * draws.uniform(count, *[1] * len(shape.inputs))
@@ -171,8 +197,8 @@ def table(shape: Shape, count: int, shift: float, streams: Streams) -> tuple[Ten
     (columns,), outputs = shape
     causes, bends, curved = (
         min(columns, world.choice(3, 5, 8, 12)),
-        world.log_uniform(0.7, 2.5),
-        world.choice(0.3, 0.7, 1.0),
+        world.log_uniform(1.0, 3.0),
+        world.choice(0.5, 0.9, 1.0),
     )
     noise, sharpness = world.choice(0.02, 0.1, 0.3), world.choice(3.0, 8.0, 30.0)
     mixing, first = unit(world.normal(columns, causes)), unit(world.normal(TEACHER_WIDTH, causes))
