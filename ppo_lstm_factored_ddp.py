@@ -24,7 +24,7 @@ from esper_harness.checkpoint import load_checkpoint, load_state_dicts, state_di
 from esper_harness.cli import cli, experiment
 from esper_harness.errors import RunFailure
 from esper_harness.evaluation import evaluate
-from esper_harness.folder import resumed_folder
+from esper_harness.folder import resumed_checkpoint, resumed_folder
 from esper_harness.machine import fetch
 from esper_harness.observation import observe
 from esper_harness.policy import AgentController, Normalizer, action_odds, gumbel_noise, load_agent, saved_agent
@@ -76,6 +76,8 @@ class Args(Experiment):
     """the discount, also used by the reward's shaping"""
     gae_lambda: Share = 0.8
     """the lambda of generalised advantage estimation"""
+    critic: bool = field(default=True, kw_only=True)
+    """--no-critic compares plain returns within a group, which is less noisy than a value that has had few episodes"""
     num_minibatches: Count = 2
     """minibatches of whole sequences in each pass over a rollout"""
     update_epochs: Annotated[int, between(1, 1000)] = 6
@@ -132,6 +134,8 @@ class Args(Experiment):
             yield "ddp_timeout", "with one rank"  # ddp
         if self.feed_forward:
             yield "lstm_layers checkpoint_lstm alert_lstm_saturation", "with --feed-forward"
+        if not self.critic:
+            yield "gae_lambda vf_coef clip_vloss alert_value_spread", "with --no-critic"
         if self.ent_coef == 0:
             yield "ent_head_weights anneal_ent", "with --ent-coef 0"
         if self.evaluation.eval_episodes == 0 and not self.recorder.record:
@@ -158,6 +162,8 @@ class Args(Experiment):
             raise UserError(f"--num-envs ({self.num_envs}) must be a multiple of --group-size and of --num-minibatches")
         if self.total_timesteps < self.num_envs * self.rollout_steps:
             raise UserError(f"--total-timesteps must be at least one rollout, {self.num_envs * self.rollout_steps}")
+        if not self.critic and self.group_size == 1:
+            raise UserError("--no-critic needs a --group-size of 2 or more, to have anything to compare a return with")
         if self.ent_target is not None and self.ent_coef == 0:
             raise UserError("--ent-target scales --ent-coef, which must then be above 0")
         if self.num_envs % (world_size() * math.lcm(self.group_size, self.num_minibatches)):  # ddp
@@ -441,7 +447,7 @@ def gradient_step(
     obs, memory = rollout.obs.apply(lambda x: x[:, index]), rollout.first_memory[:, :, index]
     with args.machine.autocast():
         out = learner.policy(obs, memory, rollout.starts[:, index], rollout.actions[:, index])
-    loss, stats = learner.loss(out, old, counts, ent_coefs, value_clip, args.clip_coef, args.vf_coef)
+    loss, stats = learner.loss(out, old, counts, ent_coefs, value_clip, args.clip_coef, args.vf_coef * args.critic)
     loss, stats = loss * world_size(), stats.clone()  # gradients are averaged, not summed  # ddp
     dist.all_reduce(stats)  # so every rank stops, or skips, at the same step  # ddp
     ratios = (out.logprob.detach().sum(-1) - old.logprob).exp()
@@ -545,15 +551,19 @@ def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
         noise = gumbel_noise(steps, args.num_envs, rollout.raw.legal, generator)
         noise = noise.chunk(world_size(), 1)[rank()]  # ddp
         env_seconds = collect(args, agent, envs, rollout, noise, run)
-        advantages = gae(
-            rollout.rewards, rollout.values, rollout.next_values, rollout.ended, args.gamma, args.gae_lambda
-        )
+        if not args.critic:
+            rollout.values.zero_()
+            rollout.next_values.zero_()
+        lam = args.gae_lambda if args.critic else 1.0
+        advantages = gae(rollout.rewards, rollout.values, rollout.next_values, rollout.ended, args.gamma, lam)
         with run.profiling("update"):
             history, ratios = optimise(args, learner, rollout, advantages, ent_coefs.to(device), generator)
 
         good = list(filter(is_finite, history))
         learner.skipped_steps += len(history) - len(good)
         metrics = loss_metrics(good or history) | health_metrics(rollout, advantages, ratios)
+        if not args.critic:
+            del metrics["health/value_std"], metrics["losses/explained_variance"]
         if args.ent_target is not None and good:
             adapt_entropy(learner.ent_gains, metrics, args.ent_target * ent_decay)
         metrics |= {f"charts/ent_coef/{head}": float(coef) for head, coef in zip(HEADS, ent_coefs, strict=True)}
@@ -585,8 +595,8 @@ def main(args: Args, blueprints: Blueprints = BLUEPRINTS, reward: Reward | None 
     if reward and args.rewards != RewardConfig():
         raise UserError("this script has its own reward, so --reward-mode and its amounts would have no effect")
 
-    if blueprints is BLUEPRINTS and (source := args.eval_only or (not resumed_folder(args) and args.init_from)):
-        blueprints = load_controller(source).blueprint_table
+    if blueprints is BLUEPRINTS and (source := args.eval_only or args.init_from):
+        blueprints = load_controller(args.eval_only or resumed_checkpoint(args) or source).blueprint_table
 
     def vet(state: State) -> None:
         if args.eval_only:

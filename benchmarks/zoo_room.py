@@ -21,8 +21,10 @@ from esper_harness.settings import Experiment
 from esper_harness.stats import estimate
 from esper_harness.zoo import Zoo, ZooTask
 from heuristic_baseline import Lineup, Recipes, is_offered
+from ppo_lstm_factored import load_controller
 
-TASK_SEEDS = (12, 13)  # the tuning tasks of the two repeats, which no other figure uses
+TASK_SEEDS, CONTROLLER_SEED = (12, 13), 14  # the tuning tasks of the repeats, which no other figure uses
+PAYS = 0.5  # points
 PLANS = (
     *("", "first:bypass_conv", "first:bypass_low_rank_conv", "all:bypass_low_rank_conv", "first:bypass_mlp"),
     *("first:bypass_low_rank", "all:bypass_low_rank", "last:bypass_mlp", "first:adapter", "last:adapter", "last:mlp"),
@@ -38,12 +40,14 @@ class Args:
 
     tasks: int = 40
     """tuning tasks"""
+    controller: str | None = None
+    """also play this one, such as general, on the tasks where no plan pays"""
     file: Path = Path("runs/zoo_room.json")
     """keeps the scores, so that the same command continues"""
 
 
 class Repeated(Zoo):
-    """The second seed's tasks are the first's again. Their numbers still draw other weights and batches."""
+    """The other seeds' tasks are the first's again. Their numbers still draw other weights and batches."""
 
     def variant(self, number: int) -> ZooTask:
         return Zoo.variant(self, task_id("tuning", TASK_SEEDS[0], number // 10 % 10**8))
@@ -77,7 +81,18 @@ def report(kinds: list[str], repeats: list[list[Scores]]) -> None:
     print(f"a plan for each family:   {estimate(each_family)}")
     print(f"a plan for each task:     {estimate(each_task)}")
     print(f"the room, the difference: {estimate(each_task, each_family)}")
-    print(f"tasks on which the chosen plan gains under half a point: {fmean(s < 0.5 for s in each_task):.0%}")
+    print(f"tasks on which the chosen plan gains under half a point: {fmean(s < PAYS for s in each_task):.0%}")
+
+
+def report_harm(pool: Pool, controller: str, repeats: list[list[Scores]]) -> None:
+    """On a third repeat of the tasks where no plan gains half a point over the first two."""
+    best = [max((a[plan] + b[plan]) / 2 for plan in a) for a, b in zip(*repeats, strict=True)]
+    tasks = [task_id("tuning", CONTROLLER_SEED, n) for n, lead in enumerate(best) if lead < PAYS]
+    grown = [episode.states[-1].val_accuracy for episode in pool.play(load_controller(controller), tasks)]
+    twins = [twin["curve"][-1] for twin in pool.call("twin", [(task, "val") for task in tasks])]
+    print(
+        f"{controller} less its twin, in the metric, on {len(tasks)} tasks where no plan pays: {estimate(grown, twins)}"
+    )
 
 
 def main(args: Args) -> None:
@@ -90,7 +105,10 @@ def main(args: Args) -> None:
         for first in range(0, len(left), TASKS_AT_ONCE):
             known |= play(pool, left[first : first + TASKS_AT_ONCE])
             write_atomic(args.file, json.dumps(known))
-        report(list(map(pool.kind, repeats[0])), [[known[str(task)] for task in tasks] for tasks in repeats])
+        scores = [[known[str(task)] for task in tasks] for tasks in repeats]
+        report(list(map(pool.kind, repeats[0])), scores)
+        if args.controller:
+            report_harm(pool, args.controller, scores)
 
 
 if __name__ == "__main__":

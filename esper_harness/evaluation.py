@@ -8,13 +8,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 from torch.utils.tensorboard.summary import hparams
 
-from esper_core import Controller, Episode, Prices, UserError
+from esper_core import WAIT, Controller, Episode, Prices, UserError
 from esper_harness.env import task_id
 from esper_harness.episode_log import average, summarise
 from esper_harness.errors import describe
@@ -37,6 +37,15 @@ CONTROLS = (
     ("wider_score", "host widened to the same size"),
     ("longer_score", "twin trained for the same FLOPs"),
 )
+
+
+class Candidate(NamedTuple):
+    """A grown model that may be exported."""
+
+    validation_score: float
+    task: int
+    lead: float  # over its twin, in the validation metric
+    weights: bytes
 
 
 def make_row(episode: Episode, finish: Finish, twin: Row, prices: Prices) -> Row:
@@ -84,7 +93,7 @@ def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int 
     tasks = [task_id(options.eval_split, options.eval_seed, number) for number in range(count)]
     group = patient_group()
     outcomes: list[tuple[Row, Row, Any]] = []
-    best: list[tuple[float, int, bytes]] = []
+    best: list[Candidate] = []
     for mine in share_out(tasks, pool.num_envs):
         played = []
         if mine:
@@ -93,7 +102,8 @@ def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int 
             twins = pool.call("twin", [(task, split) for task in mine])
             for episode, result, twin in zip(episodes, results, twins, strict=True):
                 if args.export:
-                    best = [max([*best, (episode.validation_score, episode.task, result.weights)])]
+                    lead = episode.states[-1].val_accuracy - twin["curve"][-1]
+                    best = [max([*best, Candidate(episode.validation_score, episode.task, lead, result.weights)])]
                 summary = summarise(episode, 0, {"episode": "evaluation"})
                 played.append(
                     (make_row(episode, result, twin, pool.setup.prices), make_timeline(episode, twin), summary)
@@ -105,19 +115,48 @@ def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int 
         timelines = [timeline for _, timeline, _ in outcomes]
         write_results(run, rows, timelines)
         log_results(run, rows, [summary for *_, summary in outcomes], flat_line_until)
-        run.say(table(rows, options.eval_split, timelines[0]["metric"]))
+        metric = timelines[0]["metric"]
+        run.say(table(rows, options.eval_split, metric, options.controls))
         if args.export:
-            _, task, weights = max(best)
-            metric = next(row["accuracy"] for row in rows if row["task"] == task)
-            export_model(args.export, pool.setup, task, weights, {f"{split}_{timelines[0]['metric']}": metric})
-            run.say(f"Exported task {task}, which had the best validation score, to {args.export}")
+            export(max(best), rows, split, metric, run, pool)
         try:
             draw_timeline(run, rows, timelines)
         except Exception as error:  # everything else is saved by now
             print(f"warning: timeline.png could not be drawn: {describe(error)}", file=sys.stderr)
     gather([], group)  # the other ranks wait here for the export
     run.say(f"Curves: tensorboard --logdir {shlex.quote(str(run.folder.parent))}")
+    if args.host and run.writes and rows:
+        run.say(verdict(rows, split, metric))
     return rows
+
+
+def export(best: Candidate, rows: Sequence[Row], split: str, metric: str, run: Run, pool: Pool) -> None:
+    """A user's own model is never handed back worse than it would be without growth."""
+    file, weights, column = run.args.export, best.weights, "accuracy"
+    assert file is not None
+    what = f"task {best.task}, which had the best validation score,"
+    if run.args.host and best.lead < 0:
+        pool.reset([best.task])
+        for _ in range(pool.setup.epochs):
+            pool.play_epoch([WAIT])
+        weights, column = pool.call("finish", [(split, False, True)])[0].weights, "twin_accuracy"
+        what = f"the never-grown twin of task {best.task}, which was {-best.lead:.2f} points better on validation data,"
+    value = next(row[column] for row in rows if row["task"] == best.task)
+    export_model(file, pool.setup, best.task, weights, {f"{split}_{metric}": value})
+    run.say(f"Exported {what} to {file}")
+
+
+def verdict(rows: Sequence[Row], split: str, metric: str) -> str:
+    if not any(row["plan"] for row in rows):
+        return "Verdict: nothing was planted, so the model is what it would be without Esper."
+    gain = estimate([row["accuracy"] - row["twin_accuracy"] for row in rows])
+    added = fmean(row["final_params"] / row["host_params"] - 1 for row in rows)
+    if gain.mean == 0 or gain.low <= 0 <= gain.high:
+        finding = "growth made no clear difference"
+    else:
+        finding = "growth helped" if gain.mean > 0 else "growth did harm"
+    doubt = " One task has no interval, so that may be chance; --eval-episodes 10 gives one." * (len(rows) == 1)
+    return f"Verdict: {finding}: {gain} points of {split} {metric}, for {added:.1%} more parameters.{doubt}"
 
 
 def write_results(run: Run, rows: Sequence[Row], timelines: list[Row]) -> None:
@@ -166,7 +205,7 @@ def log_results(run: Run, rows: Sequence[Row], summaries: Sequence[Any], flat_li
         run.writer.file_writer.add_summary(summary)
 
 
-def table(rows: Sequence[Row], split: str, metric: str) -> str:
+def table(rows: Sequence[Row], split: str, metric: str, controls: bool) -> str:
     def line(name: str, rows: Sequence[Row]) -> str:
         accuracy, twin, host, final = (fmean(row[column] for row in rows) for column in FIRST_COLUMNS[1:5])
         score = str(estimate([row["score"] for row in rows]))
@@ -177,7 +216,7 @@ def table(rows: Sequence[Row], split: str, metric: str) -> str:
     lines = [f"\n{hosts:<20}{'tasks':>6}  {'score [95% interval]':<25}{column:>9}{'twin':>7}  parameters"]
     lines += [line(kind, [row for row in rows if row["kind"] == kind]) for kind in kinds if len(kinds) > 1]
     lines.append(line("all", rows))
-    if "scratch_score" in rows[0]:
-        shown = [(column, name) for column, name in CONTROLS if column in rows[0]]
-        lines += [f"control: {name:<35}{estimate([row[column] for row in rows])}" for column, name in shown]
+    for column, name in CONTROLS if controls else ():
+        found = estimate([row[column] for row in rows]) if column in rows[0] else "not run: this host cannot be widened"
+        lines.append(f"control: {name:<35}{found}")
     return "\n".join([*lines, f"score = {metric} - the twin's - rent, in points"])

@@ -20,7 +20,7 @@ from esper_harness.files import digest, write_atomic
 from esper_harness.host_file import host_file
 from esper_harness.settings import Alerts, Evaluation, Experiment, Lifecycle, flag, flatten
 
-__all__ = ["read_record", "resumed_folder"]
+__all__ = ["read_record", "resumed_checkpoint", "resumed_folder"]
 
 FOLDER_VERSION = 2
 PACKAGES = ("torch", "torchvision", "numpy", "tyro", "tensorboard")
@@ -58,6 +58,11 @@ def resumed_folder(args: Experiment) -> Path | None:
     if args.resume == "auto":
         return args.run_dir if args.run_dir and (args.run_dir / "args.json").exists() else None
     return None if args.resume is None else Path(args.resume)
+
+
+def resumed_checkpoint(args: Experiment) -> Path | None:
+    folder = resumed_folder(args)
+    return folder / "checkpoint.pt" if folder and (folder / "checkpoint.pt").exists() else None
 
 
 def settings_of(args: Experiment) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import esper_core as core
 import heuristic_baseline as baselines
 import ppo_lstm_factored as ppo
 from esper_core import WAIT, UserError
+from esper_harness import evaluation
 from esper_harness.cli import parse
 from esper_harness.export import load_grown
 from esper_harness.grower import Grower
@@ -51,7 +52,9 @@ def own():
     return "--data data.npz --eval-episodes 1 --host-batch-size 8 --host"
 
 
-def test_ordinary_models_grow_under_both_controllers_and_their_exports_give_the_reported_accuracy(own):
+def test_ordinary_models_grow_under_both_controllers_and_their_exports_give_the_reported_accuracy(own, monkeypatch):
+    export = evaluation.export  # here of the grown model, also where its twin is better
+    monkeypatch.setattr(evaluation, "export", lambda best, *rest: export(best._replace(lead=0), *rest))
     cases = {"resnet": EIGHT, "mobilenet": "", "Encoder": "", "sequence_first": "--slots encoder.layers.0 patches"}
     for name, slots in cases.items():
         run(ppo, own, host(name), slots, f"--eval-only fashion-mnist --run-dir learned_{name} --epochs 3")
@@ -120,6 +123,30 @@ def test_the_builders_weights_are_kept_and_a_model_that_needs_nchw_gets_it():
 )
 def test_an_unusable_host_or_slot_is_refused_by_name(refused, name, flags, message):
     assert message in refused(baselines, "--host", host(name), flags)
+
+
+def test_a_twin_that_is_better_is_exported_instead_and_the_verdict_is_plain(own, monkeypatch, capsys):
+    def ruinous(self, x, source):
+        return torch.zeros_like(x) + 0 * sum(p.sum() for p in self.seed.parameters())
+
+    monkeypatch.setattr(core.SeedSlot, "run_seed", ruinous)
+    flags = "--policy everywhere --cull-harmful False --host-batches 20 --host-lr 0.01 --host-val-size 64 --controls"
+    run(baselines, own, Path(f"{ROOT}/examples/custom_host.py:build"), flags, "--export model.pt2 --run-dir run")
+    printed, (row,) = capsys.readouterr().out, rows("run")
+    assert "Exported the never-grown twin" in printed and "not run: this host cannot be widened" in printed
+    assert printed.splitlines()[-1].startswith("Verdict: growth did harm") and "One task has no interval" in printed
+    command = [sys.executable, "-c", SCORE_EXPORT, "model.pt2"]
+    scored = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert float(scored) == pytest.approx(float(row["twin_accuracy"])) and row["twin_accuracy"] != row["accuracy"]
+
+
+@pytest.mark.parametrize(
+    ("gains", "plan", "words"),
+    [([0], "", "nothing was planted"), ([2, 3], "x", "growth helped"), ([-2, 3], "x", "no clear difference")],
+)
+def test_the_verdict_follows_the_interval(gains, plan, words):
+    shared = {"twin_accuracy": 50, "plan": plan, "final_params": 11, "host_params": 10}
+    assert words in evaluation.verdict([shared | {"accuracy": 50 + gain} for gain in gains], "test", "accuracy")
 
 
 def test_the_export_is_the_best_by_validation_and_reloads_for_more_training():
