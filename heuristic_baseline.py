@@ -367,7 +367,8 @@ class Recipes(Policy):
 
     def decide(self, state: State, memory: dict[str, Any]) -> Action:
         if "due" not in memory:
-            plantings, memory["rules"] = parse_recipe(self.params.get(memory.get("kind", ""), self.params["other"]))
+            kind = memory["kind"] if memory.get("kind") in self.params else "other"
+            plantings, memory["rules"] = parse_recipe(self.params[kind])
             memory["due"] = [(i, name) for where, name in plantings for i in range(len(state.slots))[PLACES[where]]]
         return self.plant(state, memory["due"], memory["rules"]) or self.judge(state, memory["due"], memory["rules"])
 

@@ -13,7 +13,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import compare_runs
@@ -30,6 +30,14 @@ ROOT = Path(__file__).resolve().parents[1]
 PPO, BASELINE, BC, IQL = "ppo_lstm_factored", "heuristic_baseline", "bc_factored", "iql_factored"
 SEEDS, TUNED = (1, 2, 3), ("lookup", "heuristic", "schedule")
 UNSEEN = "blind+offset thin+loud thin+faint faint+offset loud+offset blind+unnormalised"
+# How `general` is trained. Each baseline is tuned on as many episodes as these take together.
+ZOO_RECORDINGS = (("scout", "--record-episodes 1536 --record-repeats 4"), ("none", "--record-episodes 384"))
+ZOO_START = "--centre-rewards --beta 40 --total-timesteps 512000"
+ZOO_PPO = (
+    "--no-critic --reward-mode sparse --num-envs 64 --total-timesteps 24576 --learning-rate 0.001 --ent-coef 0.005 "
+    "--clip-coef 0.2 --target-kl 0.02 --update-epochs 4"
+)
+ZOO_EPISODES = 3456
 Row = Mapping[str, str]
 
 
@@ -56,12 +64,35 @@ class Study:
     flags: str  # of every run
     reference: str
     runs: Mapping[str, str]  # "name" or "name/seed" -> script and flags
+    recordings: Mapping[Path, str] = field(default_factory=dict)  # made first, by this script and these flags
+
+
+def data(path: Path | None) -> str:
+    return f"--data {shlex.quote(str(path))}" if path else ""
+
+
+def zoo_studies(args: Args) -> dict[str, Study]:
+    """The two on real data need its files."""
+    folder, recordings, starts, learned, trained = shlex.quote(str(args.runs / "zoo")), {}, {}, {}, {}
+    for seed in SEEDS:
+        files = {args.runs / f"zoo/{policy}_{seed}.jsonl.gz": (policy, flags) for policy, flags in ZOO_RECORDINGS}
+        for file, (policy, flags) in files.items():
+            recordings[file] = f"{BASELINE} --env-id zoo --policy {policy} {flags} --seed {seed} --num-envs 96"
+        starts[f"start/{seed}"] = f"{IQL} {ZOO_START} --recording {shlex.join(map(str, files))}"
+        learned[f"ppo/{seed}"] = f"{PPO} {ZOO_PPO} --init-from {folder}/start/{seed}" + " --controls" * (seed == 1)
+        trained[f"ppo/{seed}"] = f"{PPO} --eval-only {folder}/ppo/{seed}"
+    policies, everywhere = TUNED[:2], {"everywhere": f"{BASELINE} --policy everywhere"}
+    tuning = {name: f"{BASELINE} --policy {name} --tune-episodes {ZOO_EPISODES} --num-envs 96" for name in policies}
+    tuned = {name: f"{BASELINE} --policy {name} --params-from {folder}/{name}" for name in policies}
+    fresh, runs = "--env-id zoo --eval-seed 9091", starts | learned | tuning | everywhere
+    found = {"zoo": Study(f"{fresh} --eval-episodes 300", "heuristic", runs, recordings)}
+    for name, path in (("zoo_fashion", args.fashion_mnist), ("zoo_cifar10", args.cifar10)):
+        if path:
+            found[name] = Study(f"{fresh} {data(path)} --eval-episodes 72", "heuristic", trained | tuned | everywhere)
+    return found
 
 
 def studies(args: Args) -> dict[str, Study]:
-    def data(path: Path | None) -> str:
-        return f"--data {shlex.quote(str(path))}" if path else ""
-
     runs, fashion = shlex.quote(str(args.runs)), f"--env-id fashion-mnist {data(args.fashion_mnist)}"
     own_host = shlex.quote(f"{ROOT}/examples/custom_host.py:build")
     learned = {f"ppo/{seed}": f"{PPO} --eval-only {runs}/headline/ppo/{seed}" for seed in SEEDS}
@@ -121,13 +152,33 @@ def studies(args: Args) -> dict[str, Study]:
         "text": Study(
             f"--env-id text {data(args.text)}", "none", simple | {"ppo": f"{PPO} --num-envs 12 --total-timesteps 3840"}
         ),
-    }
+    } | zoo_studies(args)
 
 
 def command(study: Study, run: str, folder: Path) -> list[str]:
     name, _, seed = run.partition("/")
     flags = f"{study.runs[run]} {study.flags} --exp-name {name} --seed {seed or 1} --resume auto"
     return [*shlex.split(flags), "--run-dir", str(folder / run)]
+
+
+def commands_left(study: Study, folder: Path) -> list[list[str]]:
+    """Each ends with its run folder."""
+    recordings = [
+        [
+            *shlex.split(flags),
+            "--eval-episodes",
+            "0",
+            "--record",
+            str(file),
+            "--resume",
+            "auto",
+            "--run-dir",
+            f"{file}.run",
+        ]
+        for file, flags in study.recordings.items()
+        if not file.exists()
+    ]
+    return recordings + [command(study, run, folder) for run in study.runs if not (folder / run / "eval.csv").exists()]
 
 
 def interval(row: Row, column: str) -> str:
@@ -177,9 +228,10 @@ def publish(name: str, study: Study, folder: Path) -> None:
         print(f"\n{marker}\n{table}")
         page = ROOT / "docs/results.md"
         write_atomic(page, with_table(page.read_text(), marker, table))
-    if name in ("headline", "shapes"):
-        controller = {key: value for key, value in load_checkpoint(folders[0]).items() if key in AGENT_KEYS}
-        save_checkpoint(ROOT / "pretrained" / ("shapes.pt" if name == "shapes" else "fashion-mnist.pt"), controller)
+    if shipped := {"headline": "fashion-mnist", "shapes": "shapes", "zoo": "general"}.get(name):
+        first = next(folder / run for run in study.runs if run.startswith("ppo"))
+        controller = {key: value for key, value in load_checkpoint(first).items() if key in AGENT_KEYS}
+        save_checkpoint(ROOT / f"pretrained/{shipped}.pt", controller)
     if name == "headline":
         for policy in TUNED:  # for --params-from
             write_atomic(summary.parent / f"tuned_{policy}/params.json", (folder / policy / "params.json").read_bytes())
@@ -194,11 +246,10 @@ def main(args: Args) -> None:
     if "text" in chosen and args.text is None:
         raise UserError("--text: the text study needs Tiny Shakespeare; or name the other --studies")
     for name, study in chosen.items():
-        for run in (run for run in study.runs if not (args.runs / name / run / "eval.csv").exists()):
-            words = command(study, run, args.runs / name)
+        for words in commands_left(study, args.runs / name):
             print(f"python -m {shlex.join(words)}", flush=True)
             if not args.dry_run and (status := subprocess.run([sys.executable, "-m", *words]).returncode):
-                raise RunFailure(f"{name}/{run} ended with status {status}")
+                raise RunFailure(f"{words[-1]} ended with status {status}")
         if not args.dry_run:
             publish(name, study, args.runs / name)
 

@@ -176,5 +176,4 @@ def build(plan: Architecture) -> Host:
         layers["embedding"] = embedding(plan)
     blocks, head = {"mlp": mlp, "vit": transformer, "gpt": transformer}.get(plan.body, convolutional)(plan)
     layers |= dict(zip(block_names(plan.depth), blocks, strict=True)) | {"head": head}
-    host = Host(layers)
-    return host.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Host(layers).to(memory_format=torch.channels_last)

@@ -57,6 +57,7 @@ def test_every_numeric_flag_refuses_negative_non_finite_and_senseless_zero_value
         (ppo, "--learning-rate nan", "--learning-rate"),
         (ppo, "--num-steps 6", "--num-steps"),
         (ppo, "--group-size 3", "--group-size"),
+        (ppo, "--no-critic --group-size 1", "--no-critic needs"),
         (ppo, "--num-minibatches 8", "--num-minibatches"),
         (ppo, "--total-timesteps 3", "--total-timesteps"),
         (ppo, "--gamma 1.5", "--gamma"),

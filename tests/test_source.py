@@ -51,4 +51,4 @@ def test_a_file_that_users_copy_imports_only_public_names(file):
 
 
 def test_the_pretrained_controllers_are_small():
-    assert [file.stat().st_size < 1e6 for file in ROOT.glob("pretrained/*.pt")] == [True, True]
+    assert [file.stat().st_size < 1e6 for file in ROOT.glob("pretrained/*.pt")] == [True] * 3

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import planting, rows, run, words
+from helpers import Recall, planting, rows, run, same, train_on, words
 
 import bc_factored as bc
 import esper_core as core
@@ -238,3 +238,24 @@ def test_with_data_the_zoo_trains_its_image_hosts_on_that_data():
 def test_flags_that_do_not_fit_the_zoo_are_refused(flags, cause, refused):
     assert cause in refused(baselines, SHORT, flags, tiny=False)
     assert not Path("runs").exists()
+
+
+def test_centring_takes_each_tasks_own_curve_off_its_rewards():
+    rewards = torch.tensor([[10.0, 1.0, 12.0, 3.0], [5.0, 0.0, 5.0, 4.0]])
+    assert iql.centred(rewards, torch.tensor([0, 1, 0, 1])).tolist() == [[-1, -1, 1, 1], [0, -2, 0, 2]]
+
+
+def test_without_a_critic_the_value_head_neither_learns_nor_counts():
+    def trained(folder, *flags):
+        return train_on(Recall, "--no-critic --group-size 2", *flags, folder=folder).state_dict()
+
+    plain, idle = trained("plain"), trained("idle", "--gae-lambda 0.1 --vf-coef 9")
+    still = trained("still", "--learning-rate 1e-30")
+    assert same(plain, idle) and torch.equal(plain["value_head.2.weight"], still["value_head.2.weight"])
+    assert not torch.allclose(plain["op_head.weight"], still["op_head.weight"])
+
+
+def test_the_general_controller_brings_its_seeds_to_other_hosts():
+    run(ppo, "--eval-only general --rent 0 --eval-episodes 4 --run-dir run")
+    planted = [entry.split(":")[2] for row in rows("run") for entry in row["plan"].split()]
+    assert planted and all(name.startswith("identity.") for name in planted)
