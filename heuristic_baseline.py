@@ -127,8 +127,6 @@ class Args(Experiment):
         )
         if self.policy != "heuristic" or self.params_from:
             yield flag_names(self.thresholds), "except on the heuristic, without --params-from"
-        elif self.env_id == "zoo":
-            yield flag_names(self.thresholds), "in the zoo, where the heuristic's rules are in its params.json"
         if self.policy != "everywhere":
             yield "blueprint", "without --policy everywhere"
         if self.policy == "none" and not self.explore:
@@ -145,8 +143,6 @@ class Args(Experiment):
             raise UserError(f"--tune-episodes must be 0, or at least {MIN_TUNE_EPISODES}")
         if self.env_id == "zoo" and self.policy == "schedule":
             raise UserError("--policy schedule names slots, which differ between the zoo's hosts; use --policy lookup")
-        if self.env_id == "zoo" and self.tune_episodes > MAX_ZOO_TUNE_EPISODES:
-            raise UserError(f"--tune-episodes is over the zoo's limit of {MAX_ZOO_TUNE_EPISODES:,}")
         if (self.plan or self.plan_from) and self.policy != "schedule":
             raise UserError("--plan and --plan-from need --policy schedule")
         if sum(map(bool, (self.plan, self.plan_from, self.params_from))) > 1:
@@ -602,7 +598,7 @@ def parse_plan(entries: Sequence[str], state: State) -> Params:
 
 # -------------------------------------------------------------------------------------------------------------- tuner
 
-MIN_TUNE_EPISODES, MAX_ZOO_TUNE_EPISODES = 48, 12_000  # the zoo's tuner keeps a matrix of all pairs of episodes
+MIN_TUNE_EPISODES, MAX_RECIPE_EPISODES = 48, 12_000  # the recipes' tuner keeps a matrix of all pairs of episodes
 OPENING_SHARE, CLOSING_SHARE = 0.15, 0.15  # of the budget, for successive halving before and after the races
 TASKS_PER_ROUND, CHALLENGERS_PER_TASK = 6, 3
 
@@ -769,6 +765,8 @@ class RecipeTuner(Tuner):
         super().__init__(space, budget, seed, run, pool)
         self.numbers = (n for n in itertools.count() if pool.has_usual_terms(task_id("train", seed, n)))
         examples = {pool.kind(task): task for task in (task_id("tuning", 0, n) for n in range(2000))}
+        self.options: list[tuple[str, str]] = []  # each a kind and a recipe
+        self.trials: list[tuple[int, int, float]] = []
         self.plans = {}
         for kind, task in sorted(examples.items()):
             (state,) = pool.reset([task])
@@ -776,21 +774,22 @@ class RecipeTuner(Tuner):
 
     def search(self, candidates: dict[str, list[str]], until: int) -> dict[str, tuple[float, str]]:
         """For each kind, the best of its candidates, after that one's expected lead."""
-        options = [(kind, recipe) for kind, recipes in candidates.items() for recipe in recipes]
-        trials: list[tuple[int, int, float]] = []
+        wanted = [(kind, recipe) for kind, recipes in candidates.items() for recipe in recipes]
+        self.options = list(dict.fromkeys([*self.options, *wanted]))  # an earlier search's trials still count
+        options, trials, index = self.options, self.trials, {option: i for i, option in enumerate(self.options)}
+        entrants = {kind: [index[kind, recipe] for recipe in recipes] for kind, recipes in candidates.items()}
         while count := min(TASKS_PER_FIT, (until - self.spent) // (1 + RECIPES_PER_TASK)):
             means, spreads = beliefs(options, trials)
             heats: list[tuple[int | None, int]] = []
             for number in itertools.islice(self.numbers, count):
                 kind = self.pool.kind(task_id("train", self.seed, number))
-                draws = {i: self.rng.gauss(means[i], spreads[i]) for i, o in enumerate(options) if o[0] == kind}
+                draws = {i: self.rng.gauss(means[i], spreads[i]) for i in entrants[kind]}
                 heats += [(i, number) for i in (None, *sorted(draws, key=lambda i: -draws[i])[:RECIPES_PER_TASK])]
             results = self.play([({"other": "" if i is None else options[i][1]}, number) for i, number in heats])
             scores = {heat: score for heat, (score, _) in zip(heats, results, strict=True)}
             trials += [(i, n, scores[i, n] - scores[None, n]) for i, n in heats if i is not None]
         means, _ = beliefs(options, trials)
-        ranked = sorted(zip(means, options, strict=True))
-        return {kind: (mean, recipe) for mean, (kind, recipe) in ranked}
+        return {kind: max((means[i], options[i][1]) for i in numbers) for kind, numbers in entrants.items()}
 
     def tune_recipes(self, with_rules: bool) -> Params:
         best = self.search(self.plans, int(self.budget * (PLAN_SHARE if with_rules else 1)))
@@ -806,7 +805,7 @@ class RecipeTuner(Tuner):
         return " ".join(f"{rule}={self.rng.choice(RECIPE_RULES[rule])}" for rule in chosen)
 
 
-def read_params(folder: Path, policy: str, known: Params, state: State) -> Params:
+def read_params(folder: Path, policy: str, known: Params, state: State, in_zoo: bool) -> Params:
     file = folder / "params.json"
     if not file.is_file():
         raise UserError(f"--params-from: there is no {file}")
@@ -818,7 +817,7 @@ def read_params(folder: Path, policy: str, known: Params, state: State) -> Param
     if stray := saved.keys() - {"format_version", "policy", "params"}:
         raise UserError(f"--params-from: {file} has {min(stray)!r} outside its params, where it would be ignored")
     if "other" in known:
-        return known | checked_recipes(file, saved["params"])
+        return known | checked_recipes(file, saved["params"], in_zoo)
     for key, value in saved["params"].items():
         name = key.partition("#")[0] if policy == "schedule" else key
         if name not in known:
@@ -833,9 +832,9 @@ def read_params(folder: Path, policy: str, known: Params, state: State) -> Param
     return known | {key: tuple(value) if isinstance(value, list) else value for key, value in saved["params"].items()}
 
 
-def checked_recipes(file: Path, params: Params) -> Params:
+def checked_recipes(file: Path, params: Params, in_zoo: bool) -> Params:
     for kind, recipe in params.items():
-        if kind != "other" and kind not in ZOO_KINDS:
+        if in_zoo and kind != "other" and kind not in ZOO_KINDS:
             raise UserError(f"--params-from: {file} has the unknown key {kind!r}; the zoo's are other and FAMILY/START")
         if not isinstance(recipe, str):
             raise UserError(f'--params-from: in {file}, {kind} must be a recipe in quotes, such as "{USUAL_PLAN}"')
@@ -853,6 +852,10 @@ def search_space(args: Args, state: State) -> Space:
         commonest, _ = Counter(row["plan"] for row in read_rows(args.plan_from)).most_common(1)[0]
         plan = parse_plan(commonest.split(), state)
     if args.policy != "schedule" and all(blueprint.name in IDENTITY_BLUEPRINTS for blueprint in state.blueprints):
+        if args.thresholds != Thresholds():
+            raise UserError("the heuristic's thresholds are for BLUEPRINTS; the identity seeds' rules are in a recipe")
+        if args.tune_episodes > MAX_RECIPE_EPISODES:
+            raise UserError(f"--tune-episodes is over the limit of {MAX_RECIPE_EPISODES:,} for the identity seeds")
         usual = USUAL_PLAN if args.policy == "lookup" else f"{USUAL_PLAN} {USUAL_RULES}"
         space = Space(Recipes, [{"other": usual}])
     elif args.policy == "schedule":
@@ -860,7 +863,7 @@ def search_space(args: Args, state: State) -> Space:
     else:
         space = lookup_space(state) if args.policy == "lookup" else heuristic_space(state, args.thresholds)
     if args.params_from:
-        space.starts[0] = read_params(args.params_from, args.policy, space.starts[0], state)
+        space.starts[0] = read_params(args.params_from, args.policy, space.starts[0], state, args.env_id == "zoo")
     return space
 
 

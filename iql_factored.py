@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from esper_core import BLUEPRINTS, RewardConfig, derive_seed, make_reward
+from esper_core import BLUEPRINTS, RewardConfig, UserError, derive_seed, make_reward
 from esper_harness.checkpoint import load_state_dicts, state_dicts
 from esper_harness.cli import cli, experiment
 from esper_harness.errors import RunFailure
@@ -305,6 +305,8 @@ def train(args: Args, data: Transitions, run: Run) -> Agent:
 def main(args: Args) -> None:
     args.check()
     data = load_transitions(args.recording, observe, make_reward(args.rewards, args.gamma), args)
+    if args.centre_rewards and data.tasks.bincount().max() == 1:
+        raise UserError("--centre-rewards needs several episodes of each task; record them with --record-repeats")
     with experiment(args, __file__, BLUEPRINTS) as (run, pool):
         agent = train(args, data, run)
         evaluate(AgentController(Agent, saved_agent(agent.cpu()), observe), run, pool, flat_line_until=run.step)

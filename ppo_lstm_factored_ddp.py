@@ -595,7 +595,8 @@ def main(args: Args, blueprints: Blueprints = BLUEPRINTS, reward: Reward | None 
     if reward and args.rewards != RewardConfig():
         raise UserError("this script has its own reward, so --reward-mode and its amounts would have no effect")
 
-    if blueprints is BLUEPRINTS and (source := args.eval_only or args.init_from):
+    own_table = blueprints is not BLUEPRINTS or getattr(args.make_task(), "blueprints", BLUEPRINTS) is not BLUEPRINTS
+    if not own_table and (source := args.eval_only or args.init_from):
         blueprints = load_controller(args.eval_only or resumed_checkpoint(args) or source).blueprint_table
 
     def vet(state: State) -> None:

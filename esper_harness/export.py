@@ -18,6 +18,7 @@ from esper_harness.env import Setup
 from esper_harness.errors import RunFailure, describe
 from esper_harness.files import write_atomic
 from esper_harness.identity import KNOWN_BLUEPRINTS
+from esper_harness.zoo import Zoo
 
 __all__ = ["load_grown"]
 
@@ -68,8 +69,9 @@ def export_model(file: Path, setup: Setup, number: int, weights: bytes, result: 
         "seeds": {s.site.place.name: s.state.blueprint for s in model.slots if s.state.blueprint},
     }
     built_in, task = None, setup.task
-    if isinstance(task, BuiltInTask):
+    if isinstance(task, BuiltInTask | Zoo) and task.data:
         about |= task.data.about()
+    if isinstance(task, BuiltInTask):
         faults = {fault: list(blocks) for fault, blocks in task.draw(number)[1].items()}
         built_in = None if task.host else [task.data.shape[0], len(task.data.classes), list(task.widths), faults]
     buffer, failure = io.BytesIO(), None
@@ -117,7 +119,7 @@ def load_export(file: Path, host: nn.Module | None, blueprints: core.Blueprints)
     check_version(file, about["format_version"], EXPORT_VERSION)
     dtype = about.get("input_dtype", "int64" if len(shape) == 1 else "float32")  # version 1 had text and images
     if host is None and saved["built_in"] is None:
-        raise UserError(f"{file} grew from your own model: pass a fresh one as `host`")
+        raise UserError(f"{file} grew from your own model or the zoo's: pass a fresh one as `host`")
     if host is None:
         host = (core.gpt_host if len(shape) == 1 else core.cnn_host)(*saved["built_in"])
     example = torch.zeros(2, *shape, dtype=getattr(torch, dtype), device=next(host.parameters()).device)

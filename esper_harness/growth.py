@@ -485,14 +485,20 @@ class Growth:
             previous = scale
         return tuple(places)
 
+    @staticmethod
+    def without_seed(usage: Usage, slot: SeedSlot) -> Usage:
+        """An offer would take an identity seed's place, so that of its own blueprint is the rent of keeping it.
+
+        The released controllers learned on offers that come on top of a slot's seed.
+        """
+        return replace(usage, params=usage.params - slot.state.params) if slot.branch else usage
+
     def offers(self, usage: Usage) -> tuple[core.BlueprintState, ...]:
         """What each blueprint would cost in each slot, if it joined now and stayed. Where it has no place, nothing."""
-        seeds, charge, compute_charge = (
-            self.present_seeds(),
-            self.prices.charge(usage),
-            self.prices.compute_charge(usage),
-        )
-        offers, twin, samples = [], max(self.flops.cost({}).training, 1.0), self.samples_left()
+        seeds, twin, samples = self.present_seeds(), max(self.flops.cost({}).training, 1.0), self.samples_left()
+        bases = [self.without_seed(usage, slot) for slot in self.model.slots]
+        charges = [(self.prices.charge(base), self.prices.compute_charge(base)) for base in bases]
+        offers = []
         for name, blueprint in self.blueprints.items():
             prices = [(0.0, 0.0, 0.0)] * len(self.model.slots)
             for i, sizes in enumerate(self.model.sizes):
@@ -501,13 +507,14 @@ class Growth:
                 without = {other: seed for other, seed in seeds.items() if other != i}
                 before, after = self.flops.cost(without), self.flops.cost(without | {i: Seed(name)})
                 grown = Usage(
-                    usage.params + sizes[name, "linear"],
+                    bases[i].params + sizes[name, "linear"],
                     usage.twin_params,
                     usage.train_flops + samples * (after.training - before.training),
                     usage.twin_train_flops,
                     usage.inference_flops + after.inference - before.inference,
                     usage.twin_inference_flops,
                 )
+                charge, compute_charge = charges[i]
                 rents = self.prices.charge(grown) - charge, self.prices.compute_charge(grown) - compute_charge
                 prices[i] = *rents, (after.training - before.training) / twin
             rent_points, compute_rent_points, flops_share = zip(*prices, strict=True)

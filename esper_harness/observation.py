@@ -5,7 +5,7 @@ Every feature lies between -1 and 1. Sizes are clamped to the zoo's range: a lar
 
 from math import log, log2, tanh
 
-from esper_core import KINDS, BlueprintState, Stage, State
+from esper_core import KINDS, BlueprintState, Stage, State, UserError
 from esper_harness import features
 from esper_harness.features import Features
 
@@ -22,6 +22,8 @@ def observe(state: State) -> Features:
     """The observation that goes with the state's blueprints: this module's, or `features.observe` for `BLUEPRINTS`."""
     if not has_identity_seeds(state):
         return features.observe(state)
+    if not state.bends:
+        raise UserError("these states are older than the identity seeds' observation; record the episodes again")
     shapes = {blueprint.name: blueprint_features(blueprint) for blueprint in state.blueprints}
     empty = dict.fromkeys(next(iter(shapes.values())), 0.0)
     slots, options = [], []

@@ -36,7 +36,7 @@ def prepare(args: Experiment, blueprints: core.Blueprints = core.BLUEPRINTS) -> 
         if not named or blueprint.kind not in core.KINDS:
             raise UserError(f"blueprint {name!r} must be named cnn.* or transformer.*, with a kind from {core.KINDS}")
     if isinstance(task, BuiltInTask) and core.has_branches(blueprints):
-        task.seed_lr = None  # the host's rate suits only the seeds of `BLUEPRINTS`
+        task.seed_lr = task.rules = None  # a preset's suit only the seeds of `BLUEPRINTS`
     given = {name: value for name, value in asdict(args.lifecycle).items() if value is not None}
     rules = replace(task.rules or rules_for(blueprints), **given)
     setup = Setup(task, args.epochs, (), dict(blueprints), rules, args.make_prices(), args.machine)

@@ -229,7 +229,8 @@ class ZooTask(Task):
         widths = range(self.plan.width, 8 * self.plan.width)
         above = min(bisect.bisect_left(widths, params, key=size), len(widths) - 1)
         width = min(widths[max(0, above - 1) : above + 1], key=lambda width: abs(size(width) - params))
-        return replace(self, plan=replace(self.plan, width=width))
+        plan, family = replace(self.plan, width=width), FAMILIES[self.family]
+        return replace(self, plan=plan, lr=usual_rate(family, plan, self.optimizer_name) * RATE_FACTORS[self.start])
 
     def describe(self) -> dict[str, Any]:
         return {"env_id": "zoo", "task": repr(self)}

@@ -129,6 +129,13 @@ def test_the_features_do_not_depend_on_the_units_of_the_loss():
     assert state.bends[0] != (0, 0) and set(state.bends[1:]) == {(0, 0)}
 
 
+def test_a_seeds_own_offer_is_the_rent_of_keeping_it():
+    env, state = begin("table/scratch", "--compute-rent 0")
+    action = planting(state, 0, "identity.mlp")
+    state = env.play_epoch(action)
+    assert state.blueprints[action.blueprint].rent_points[0] == pytest.approx(state.rent_points)
+
+
 def test_a_curve_that_keeps_its_trend_has_no_bend():
     curve = [10 * math.log(1 + epoch) for epoch in range(9)]
     assert bend(curve, 3) == pytest.approx(0)
@@ -231,6 +238,7 @@ def test_with_data_the_zoo_trains_its_image_hosts_on_that_data():
         ("--slots block1", "--slots does not apply"),
         ("--host-image-size 8", "--host-image-size does not apply"),
         ("--host-kinds blind", "'blind' is not in this zoo"),
+        ("--max-seeds 3", "thresholds are for BLUEPRINTS"),
         ("--policy schedule", "--policy lookup"),
         ("--record r.gz --record-repeats 3", "multiple of --record-repeats"),
     ],
