@@ -134,4 +134,4 @@ def test_installed_from_a_wheel_it_trains_and_finds_the_pretrained_controllers()
     flags = "--total-timesteps 16 --init-from fashion-mnist --run-dir run --eval-episodes 0"
     finish(start("-S -m ppo_lstm_factored", TINY, flags, env=path))
     assert json.loads(Path("run/args.json").read_text())["script"] == "ppo_lstm_factored"
-    assert {file.name for file in Path("site").rglob("*.pt")} == {"shapes.pt", "fashion-mnist.pt"}
+    assert {file.name for file in Path("site").rglob("*.pt")} == {"shapes.pt", "fashion-mnist.pt", "general.pt"}

@@ -130,8 +130,12 @@ def test_a_twin_that_is_better_is_exported_instead_and_the_verdict_is_plain(own,
         return torch.zeros_like(x) + 0 * sum(p.sum() for p in self.seed.parameters())
 
     monkeypatch.setattr(core.SeedSlot, "run_seed", ruinous)
-    flags = "--policy everywhere --cull-harmful False --host-batches 20 --host-lr 0.01 --host-val-size 64 --controls"
-    run(baselines, own, Path(f"{ROOT}/examples/custom_host.py:build"), flags, "--export model.pt2 --run-dir run")
+    y = np.arange(200) % 2
+    x = (np.random.default_rng(0).integers(100, size=(200, 16, 16, 3)) + 150 * y[:, None, None, None]).astype(np.uint8)
+    names = np.array(["dark", "light"])[y]
+    np.savez("data.npz", x_train=x[:150], y_train=names[:150], x_test=x[150:], y_test=names[150:])
+    flags = "--policy everywhere --cull-harmful False --host-batches 8 --slots encoder.layers.1 --controls"
+    run(baselines, own, host("Encoder"), flags, "--export model.pt2 --run-dir run")
     printed, (row,) = capsys.readouterr().out, rows("run")
     assert "Exported the never-grown twin" in printed and "not run: this host cannot be widened" in printed
     assert printed.splitlines()[-1].startswith("Verdict: growth did harm") and "One task has no interval" in printed

@@ -201,14 +201,16 @@ def test_a_mistake_in_a_task_is_named(refused, changes, message):
     assert message in refused(script_with(task), "--policy none")
 
 
-def test_baselines_play_a_task_on_the_identity_seeds_or_say_that_they_cannot(refused):
+def test_baselines_play_a_task_on_the_identity_seeds(refused):
     task = Noisy()
     task.blueprints, task.rates = IDENTITY_BLUEPRINTS, (0.1, Path("a"))
     for policy in ("random", "everywhere", "schedule --tune-episodes 48 --epochs 2"):
         run(script_with(task), "--run-dir", policy.split()[0], "--policy", policy)
     assert rows("everywhere")[0]["plan"] == "0:0:identity.adapter:linear"
     assert read_record(Path("random"))["environment"]["task.rates"] == [0.1, "a"]
-    assert "no rules for the identity seeds" in refused(script_with(task))
+    run(script_with(task), "--policy lookup --run-dir lookup")
+    assert all("identity.bypass_low_rank" in row["plan"] for row in rows("lookup"))
+    assert "thresholds are for BLUEPRINTS" in refused(script_with(task), "--max-seeds 3")
     setup, keys = replace(environment().setup, task=task), set()
     for task.rates in (torch.zeros(1), torch.ones(1)):
         keys.add(twins.twin_key(setup, 0, "val"))
