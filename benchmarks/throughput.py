@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import esper_core as core
 from esper_core import WAIT, Action, Op, State, UserError
-from esper_harness.builtin_tasks import DECAY_SHARE, BuiltInTask, task_from_flags
+from esper_harness.builtin_tasks import BuiltInTask, rate_share, task_from_flags
 from esper_harness.cli import cli
 from esper_harness.env import SEEDS, Setup, task_id
 from esper_harness.machine import Machine
@@ -138,7 +138,7 @@ class PlainEpisode:
 
     def train_batch(self, x: Tensor, y: Tensor, clip: bool) -> dict[nn.Module, Tensor]:
         core.cross_entropy(self.model(x), y).backward()
-        lr = self.task.lr * min(1.0, (1 - self.steps / self.setup.epochs / self.task.steps_per_epoch) / DECAY_SHARE)
+        lr = self.task.lr * rate_share(self.steps / self.setup.epochs / self.task.steps_per_epoch)
         norms = {}
         for owner, optimizer in self.optimizers.items():
             if clip:

@@ -72,6 +72,17 @@ PRESETS = MappingProxyType(
 )
 
 
+def rate_share(progress: float) -> float:
+    """The learning rate over its peak."""
+    return min(1.0, (1 - progress) / DECAY_SHARE)
+
+
+def nearest(choices: range, size: Callable[[int], int], wanted: int) -> int:
+    """The choice whose size is nearest. Sizes rise with the choices."""
+    above = bisect.bisect_left(choices, wanted, key=size)
+    return min(choices[max(0, above - 1) : above + 1], key=lambda choice: abs(size(choice) - wanted))
+
+
 @dataclass(slots=True)
 class BuiltInTask(Task):
     env_id: str
@@ -194,7 +205,7 @@ class BuiltInTask(Task):
 
     def train_step(self, env: Environment, batch: core.Batch) -> None:
         group = env.optimizer.param_groups[0]
-        group["lr"] = self.lr * min(1.0, (1 - env.progress) / DECAY_SHARE)
+        group["lr"] = self.lr * rate_share(env.progress)
         env.backward(env.loss(batch))
         if self.max_grad_norm and not isinstance(env.optimizer, FlatOptimizer) and env.has_gradients():
             nn.utils.clip_grad_norm_(group["params"], self.max_grad_norm, foreach=True)
@@ -214,8 +225,7 @@ class BuiltInTask(Task):
             with random_stream(0):
                 return core.count_params(scaled(step).build_host(number))
 
-        above = bisect.bisect_left(range(256), params, key=size)
-        return scaled(min((max(0, above - 1), above), key=lambda step: abs(size(step) - params)))
+        return scaled(nearest(range(257), size, params))
 
     def describe(self) -> dict[str, Any]:
         host = digest(host_file(self.host).read_bytes(), self.host.rpartition(":")[2]) if self.host else None

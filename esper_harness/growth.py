@@ -87,8 +87,6 @@ def root_mean_square(gradients: list[Tensor], count: int) -> Tensor:
 
 def bend(curve: list[float], joined: int) -> float:
     """How far the curve's end lies above the trend that it had at `joined`, a straight line in log time."""
-    if joined < 1:
-        return 0.0
     first = max(0, joined - TREND_EPOCHS)
     slope = (curve[joined] - curve[first]) / math.log((1 + joined) / (1 + first))
     return curve[-1] - curve[joined] - slope * math.log(len(curve) / (1 + joined))

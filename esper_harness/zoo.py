@@ -1,6 +1,5 @@
 """`--env-id zoo`: each task draws a problem, a healthy host, how it starts, how it trains and, in training, prices."""
 
-import bisect
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
@@ -16,8 +15,8 @@ from torch import Tensor, nn
 
 import esper_core as core
 from esper_core import Prices, Rules, UserError, derive_seed, random_stream
-from esper_harness import flat_optimizer, zoo_data, zoo_hosts
-from esper_harness.builtin_tasks import DECAY_SHARE, FINAL_VALIDATION_FACTOR
+from esper_harness import builtin_tasks, flat_optimizer, identity, zoo_data, zoo_hosts
+from esper_harness.builtin_tasks import FINAL_VALIDATION_FACTOR, nearest, rate_share
 from esper_harness.checkpoint import load_checkpoint, save_checkpoint
 from esper_harness.data import SPLITS, Data, prepare_data
 from esper_harness.env import KIND, ORDER, Environment, Task, set_of
@@ -43,6 +42,7 @@ PRETRAINING_STEPS = 256
 DATA_IMAGE_SIDE = 16
 # Frozen keeps its head and has nothing to train. A probe trains a new head. A tuned host trains wholly, at a low rate.
 STARTS = ("scratch", "scratch", "scratch", "scratch", "frozen", "probe", "probe", "tuned")
+MAKERS_OF_HOSTS = (core, builtin_tasks, flat_optimizer, identity, zoo_data, zoo_hosts)  # their code keys the cache
 TERMS, BASE, SUBSET = range(10, 13)  # random streams, beside those of every task
 
 
@@ -100,7 +100,7 @@ def loss_for(problem_kind: str) -> core.LossFunction:
 
 def pretrained_weights(family: Family, plan: Architecture, problem: Problem) -> Mapping[str, Tensor]:
     """Trained once, on the CPU, and cached."""
-    code = [Path(str(module.__file__)).read_bytes() for module in (core, flat_optimizer, zoo_data, zoo_hosts)]
+    code = [Path(str(module.__file__)).read_bytes() for module in MAKERS_OF_HOSTS]
     machine = str(torch.__version__), torch.backends.cpu.get_cpu_capability()
     file = cache_folder() / "hosts" / f"{digest(family, plan, problem, machine, Path(__file__).read_bytes(), *code)}.pt"
     with suppress(UserError):  # it is missing, or damaged
@@ -111,7 +111,7 @@ def pretrained_weights(family: Family, plan: Architecture, problem: Problem) -> 
         size = 2 * SEQUENCE_BATCH_SIZE if problem.kind == "tokens" else BATCH_SIZE
         x, y = problem.sample(PRETRAINING_STEPS * size, BASE)
         for step, (inputs, labels) in enumerate(zip(laid_out(x).split(size), y.split(size), strict=True)):
-            optimizer.param_groups[0]["lr"] = rate * min(1.0, (1 - step / PRETRAINING_STEPS) / DECAY_SHARE)
+            optimizer.param_groups[0]["lr"] = rate * rate_share(step / PRETRAINING_STEPS)
             loss_for(problem.kind)(host(inputs), labels).backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -215,7 +215,7 @@ class ZooTask(Task):
         return FlatOptimizer(weights, "adamw", MAX_GRAD_NORM, self.lr, WEIGHT_DECAY)
 
     def train_step(self, env: Environment, batch: core.Batch) -> None:
-        env.optimizer.param_groups[0]["lr"] = self.lr * min(1.0, (1 - env.progress) / DECAY_SHARE)
+        env.optimizer.param_groups[0]["lr"] = self.lr * rate_share(env.progress)
         env.backward(env.loss(batch))
         env.update()
 
@@ -226,9 +226,7 @@ class ZooTask(Task):
             with torch.device("meta"):
                 return core.count_params(zoo_hosts.build(replace(self.plan, width=width)))
 
-        widths = range(self.plan.width, 8 * self.plan.width)
-        above = min(bisect.bisect_left(widths, params, key=size), len(widths) - 1)
-        width = min(widths[max(0, above - 1) : above + 1], key=lambda width: abs(size(width) - params))
+        width = nearest(range(self.plan.width, 8 * self.plan.width), size, params)
         plan, family = replace(self.plan, width=width), FAMILIES[self.family]
         return replace(self, plan=plan, lr=usual_rate(family, plan, self.optimizer_name) * RATE_FACTORS[self.start])
 

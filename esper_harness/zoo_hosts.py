@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from esper_core import Pointwise, Residual, TokenEmbedding
+from esper_harness.identity import Attention
 from esper_harness.zoo_data import Shape
 
 __all__: list[str] = []
@@ -73,15 +74,13 @@ class Positions(nn.Module):
         return x + self.positions
 
 
-class SelfAttention(nn.Module):
+class SelfAttention(Attention):
     def __init__(self, width: int, causal: bool) -> None:
-        super().__init__()
-        self.heads, self.causal = math.gcd(width, 2), causal
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        super().__init__(width, width, causal)
+        self.out = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # [batch, heads, tokens, dims]
-        return self.out(F.scaled_dot_product_attention(q, k, v, is_causal=self.causal).transpose(1, 2).flatten(2))
+        return self.out(super().forward(x))
 
 
 class ResidualBlock(nn.Module):
