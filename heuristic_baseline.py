@@ -9,13 +9,13 @@ import itertools
 import json
 import math
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
 from types import MappingProxyType
-from typing import Annotated, Any, Literal, get_args, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
 
 import torch
 from torch import Tensor
@@ -39,6 +39,7 @@ from esper_harness.evaluation import evaluate, read_rows
 from esper_harness.files import write_atomic
 from esper_harness.folder import read_record
 from esper_harness.identity import IDENTITY_BLUEPRINTS
+from esper_harness.observation import rent_of_keeping
 from esper_harness.pool import Pool
 from esper_harness.recording import Recording, record
 from esper_harness.run import Run
@@ -48,7 +49,7 @@ from esper_harness.zoo import ZOO_KINDS
 __all__ = ["Args", "Everywhere", "Heuristic", "Thresholds", "main"]
 
 PARAMS_VERSION = 1  # of params.json
-UNTUNABLE = ("everywhere", "scout", "random", "none")
+UNTUNABLE = ("everywhere", "random", "none")
 Params = dict[str, Any]  # plain values, so that they fit in a checkpoint
 Planting = tuple[int, int, str, str, str]  # epoch, slot, blueprint, blend, and why
 
@@ -97,8 +98,8 @@ class Thresholds:
 class Args(Experiment):
     __doc__ = __doc__
 
-    policy: Literal["heuristic", "lookup", "schedule", "everywhere", "scout", "random", "none"] = "heuristic"
-    """rules; a table of plans; one plan; --blueprint in every slot; random early seeds; any legal action; the twin"""
+    policy: Literal["heuristic", "lookup", "schedule", "everywhere", "random", "none"] = "heuristic"
+    """rules; a table of plans; one plan; --blueprint in every slot; any legal action; the twin"""
     tune_episodes: Annotated[int, between(0, 10**6)] = 0
     """tune the heuristic, lookup or schedule on this many training episodes first"""
     params_from: Path | None = None
@@ -351,7 +352,11 @@ def parse_recipe(recipe: str) -> tuple[list[tuple[str, str]], dict[str, float]]:
     return plantings, rules
 
 
-def rent_of(state: State, slot: int, blueprint: str | None) -> float:
+def in_slots(plantings: list[tuple[str, str]], state: State) -> list[tuple[int, str]]:
+    return [(slot, name) for where, name in plantings for slot in range(len(state.slots))[PLACES[where]]]
+
+
+def rent_of(state: State, slot: int, blueprint: str) -> float:
     return next(b.rent_points[slot] for b in state.blueprints if b.name == blueprint)
 
 
@@ -365,7 +370,7 @@ class Recipes(Policy):
         if "due" not in memory:
             kind = memory["kind"] if memory.get("kind") in self.params else "other"
             plantings, memory["rules"] = parse_recipe(self.params[kind])
-            memory["due"] = [(i, name) for where, name in plantings for i in range(len(state.slots))[PLACES[where]]]
+            memory["due"] = in_slots(plantings, state)
         return self.plant(state, memory["due"], memory["rules"]) or self.judge(state, memory["due"], memory["rules"])
 
     def plant(self, state: State, due: list[tuple[int, str]], rules: dict[str, float]) -> Action | None:
@@ -386,7 +391,7 @@ class Recipes(Policy):
         for i, slot in enumerate(state.slots):
             if Action(Op.CULL, i) not in state.legal or slot.age < rules.get("trial_epochs", 0):
                 continue
-            rent = max(rent_of(state, i, slot.blueprint), 1e-6)
+            rent = max(rent_of_keeping(state, i), 1e-6)
             contribution, bend = slot.contribution_points or 0.0, state.bends[i][0]
             why = f"it contributes {contribution:+.2f} and bent the curve by {bend:+.2f}, for a rent of {rent:.2f}"
             too_little = contribution < rules.get("min_contribution", -math.inf) * rent
@@ -400,31 +405,6 @@ class Recipes(Policy):
         return WAIT
 
 
-def stream_of(state: State, seed: int, memory: dict[str, Any]) -> random.Random:
-    """A random stream for each episode, whatever other tasks are played beside it."""
-    if "rng" not in memory:
-        repeat = f" {memory['repeat']}" if memory.get("repeat") else ""
-        memory["rng"] = random.Random(f"{seed} {state.start_loss:.4f}{repeat}")
-    return memory["rng"]
-
-
-class Scout(Policy):
-    """For recordings: it plants random seeds, the more often the earlier and the cheaper they are, and culls a few."""
-
-    def __init__(self, seed: int) -> None:
-        super().__init__({})
-        self.seed = seed
-
-    def decide(self, state: State, memory: dict[str, Any]) -> Action:
-        rng = stream_of(state, self.seed, memory)
-        offers, culls = ([action for action in state.legal if action.op == op] for op in (Op.GERMINATE, Op.CULL))
-        appeals = [math.exp(-state.blueprints[a.blueprint].rent_points[a.slot] / 3) for a in offers]
-        reluctance = min(0.4 * 1.8 ** (16 * state.epoch / state.epochs), 40)
-        if offers and rng.random() * (fmean(appeals) + reluctance) < fmean(appeals):
-            return rng.choices(offers, appeals)[0].because("a random choice")
-        return rng.choice(culls).because("a random choice") if culls and rng.random() < 0.03 else WAIT
-
-
 class Exploring(Policy):
     """Another policy, but in a share of steps: a random op among the legal ones, then a random action with that op."""
 
@@ -433,7 +413,9 @@ class Exploring(Policy):
         self.policy, self.share, self.seed = policy, share, seed
 
     def decide(self, state: State, memory: dict[str, Any]) -> Action:
-        rng = stream_of(state, self.seed, memory)
+        if "rng" not in memory:  # a stream for each episode, whatever other tasks are played beside it
+            memory["rng"] = random.Random(f"{self.seed} {state.start_loss:.4f}")
+        rng = memory["rng"]
         if rng.random() >= self.share:
             return self.policy.decide(state, memory)
         op = rng.choice(sorted({action.op for action in state.legal}))
@@ -452,16 +434,13 @@ class Lineup:
 
 
 class Informed:
-    """Tells a baseline each host's kind, which no learned controller sees, and which repeat of a task it plays."""
+    """Tells a baseline each host's kind, which no learned controller sees."""
 
     def __init__(self, policy: Policy | Lineup, pool: Pool) -> None:
         self.policy, self.episodes = policy, lambda: pool.episodes  # a pool cannot be copied
 
     def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
-        if memory is None:
-            tasks = [episode.task for episode in self.episodes()]
-            memory = [{"kind": e.kind, "repeat": tasks[:i].count(e.task)} for i, e in enumerate(self.episodes())]
-        return self.policy.act(states, memory)
+        return self.policy.act(states, memory or [{"kind": episode.kind} for episode in self.episodes()])
 
 
 # ------------------------------------------------------------------------------------------------------ search spaces
@@ -471,7 +450,7 @@ class Informed:
 class Space:
     build: Callable[[Params], Policy]
     starts: list[Params]  # the first is the untuned policy
-    vary: Callable[[random.Random, str, Any], Any] = lambda rng, key, value: value  # another value for one parameter
+    vary: Callable[[random.Random, str, Any], Any]  # another value for one parameter
 
 
 def remedies(state: State) -> list[str]:
@@ -617,16 +596,13 @@ class Challenger:
         return mean + errors * math.sqrt((4 + sum((lead - mean) ** 2 for lead in self.leads)) / n / n)
 
 
-class Tuner:
-    """Successive halving over the starts, then paired races of one-parameter changes, then halving over the winners.
+class Search:
+    """Its checkpoint is every result so far. A search is deterministic, so a resumed run replays it from those."""
 
-    Its checkpoint is every result so far. The search is deterministic, so a resumed run replays it from those.
-    """
-
-    def __init__(self, space: Space, budget: int, seed: int, run: Run, pool: Pool) -> None:
-        self.space, self.budget, self.seed, self.run, self.pool = space, budget, seed, run, pool
+    def __init__(self, build: Callable[[Params], Policy], budget: int, seed: int, run: Run, pool: Pool) -> None:
+        self.build, self.budget, self.seed, self.run, self.pool = build, budget, seed, run, pool
         self.results: dict[str, tuple[float, list[str]]] = run.checkpoint["tuner"] if run.checkpoint else {}
-        self.rng, self.tasks, self.spent = random.Random(derive_seed(seed)), itertools.count(), 0
+        self.rng, self.spent = random.Random(derive_seed(seed)), 0
 
     def play(self, trials: Sequence[tuple[Params, int]]) -> list[tuple[float, list[str]]]:
         """The validation score of each (parameters, task number), and the parameters that it read."""
@@ -634,7 +610,7 @@ class Tuner:
         new = [(key, trial) for key, trial in zip(keys, trials, strict=True) if key not in self.results]
         for first in range(0, len(new), self.pool.num_envs):
             batch = new[first : first + self.pool.num_envs]
-            policies = [self.space.build(params) for _, (params, _) in batch]
+            policies = [self.build(params) for _, (params, _) in batch]
             episodes = self.pool.play(Lineup(policies), [task_id("train", self.seed, n) for _, (_, n) in batch])
             for (key, _), policy, episode in zip(batch, policies, episodes, strict=True):
                 self.results[key] = episode.validation_score, sorted(policy.used)
@@ -643,6 +619,14 @@ class Tuner:
         results = [self.results[key] for key in keys]
         self.run.progress("tuning", self.spent, self.budget, f"validation score {fmean(r[0] for r in results):.1f}")
         return results
+
+
+class Tuner(Search):
+    """Successive halving over the starts, then paired races of one-parameter changes, then halving over the winners."""
+
+    def __init__(self, space: Space, budget: int, seed: int, run: Run, pool: Pool) -> None:
+        super().__init__(space.build, budget, seed, run, pool)
+        self.space, self.tasks = space, itertools.count()
 
     def halve(self, candidates: list[Params], budget: int) -> Params:
         candidates = list({json.dumps(params): params for params in candidates}.values())[: max(1, budget // 3)]
@@ -701,7 +685,9 @@ class Tuner:
 
 PLAN_SHARE = 0.6  # of the heuristic's budget; the rest chooses its rules
 RECIPES_PER_TASK, TASKS_PER_FIT, RULE_SETS = 5, 16, 150
-RECIPE_SPREAD, TASK_SPREAD, EPISODE_SPREAD = 2.5, 2.5, 2.0  # standard deviations of a lead over the twin, in points
+EXAMPLES_PER_KIND = 4  # hosts whose offers say what a plan costs. They are not trained
+# Standard deviations of a gain, as shares of the usual gain for that start: between recipes, tasks and episodes.
+RECIPE_SPREAD, TASK_SPREAD, EPISODE_SPREAD = 0.6, 0.6, 0.6
 USUAL_PLAN = "first:bypass_low_rank_conv last:bypass_low_rank"
 USUAL_RULES = "max_rent=2 trial_epochs=4 min_contribution=1"
 
@@ -715,16 +701,17 @@ def all_plans() -> list[str]:
 
 
 def is_offered(plan: str, state: State) -> bool:
-    slots = range(len(state.slots))
-    plantings = parse_recipe(plan)[0]
-    return all(any(germinate(state, i, name, "linear") for i in slots[PLACES[where]]) for where, name in plantings)
+    """Whether each of its words can plant somewhere."""
+    words = (in_slots([planting], state) for planting in parse_recipe(plan)[0])
+    return all(any(germinate(state, slot, name, "linear") for slot, name in word) for word in words)
 
 
-def likeness(ours: Sequence[set[str]], theirs: Sequence[set[str]]) -> Tensor:
-    """[ours, theirs]: the cosine between sets of traits."""
-    traits = sorted(set().union(*ours, *theirs))
-    a, b = (torch.tensor([[float(t in some) for t in traits] for some in side]).double() for side in (ours, theirs))
-    return (a / a.norm(dim=1, keepdim=True)) @ (b / b.norm(dim=1, keepdim=True)).T
+def likeness(sets: Sequence[set[str]]) -> Tensor:
+    """[sets, sets]: the cosine between sets of traits."""
+    traits = sorted(set().union(*sets))
+    rows = torch.tensor([[float(trait in some) for trait in traits] for some in sets]).double()
+    rows /= rows.norm(dim=1, keepdim=True)
+    return rows @ rows.T
 
 
 def kind_traits(kind: str) -> set[str]:
@@ -736,48 +723,76 @@ def recipe_traits(recipe: str) -> set[str]:
     return {"any", f"exactly {recipe}", *recipe.split(), *parts}
 
 
-def beliefs(options: list[tuple[str, str]], trials: list[tuple[int, int, float]]) -> tuple[list[float], list[float]]:
-    """The mean and the spread of each (kind, recipe)'s lead, after trials of (option, task, lead)."""
+class Option(NamedTuple):
+    kind: str
+    recipe: str
+    rent: float  # of its plantings, on a usual host of that kind
+
+
+def plan_rent(recipe: str, state: State) -> float:
+    return sum(rent_of(state, slot, name) for slot, name in in_slots(parse_recipe(recipe)[0], state))
+
+
+def usual_gains(options: Sequence[Option], tried: Tensor, gains: Tensor) -> Tensor:
+    """For each option, the root mean square of the gains with its start. A frozen host's are ten times another's."""
+    starts = [option.kind.rpartition("/")[2] for option in options]
+    index = torch.tensor([starts.index(start) for start in starts])
+    squares = torch.full((len(options),), 25.0).index_add(0, index[tried], gains.square())  # as if one had gained 5
+    return (squares / (1 + index[tried].bincount(minlength=len(options)))).sqrt()[index]
+
+
+def beliefs(options: Sequence[Option], trials: Sequence[tuple[int, int, float]]) -> tuple[list[float], list[float]]:
+    """The mean and the spread of each option's lead over the twin, after trials of (option, task, lead)."""
+    rents = torch.tensor([option.rent for option in options])
     if not trials:
-        return [0.0] * len(options), [RECIPE_SPREAD] * len(options)
+        return (-rents).tolist(), [5 * RECIPE_SPREAD] * len(options)
     tried, tasks, leads = (torch.tensor(column) for column in zip(*trials, strict=True))
-    factors = []
-    for names, traits in zip(zip(*options, strict=True), (kind_traits, recipe_traits), strict=True):
+    gains = leads + rents[tried]
+    scales, prior = usual_gains(options, tried, gains), torch.tensor(RECIPE_SPREAD**2)
+    for names, traits in (([o.kind for o in options], kind_traits), ([o.recipe for o in options], recipe_traits)):
         distinct = {name: number for number, name in enumerate(dict.fromkeys(names))}
-        index, sets = torch.tensor([distinct[name] for name in names]), list(map(traits, distinct))
-        factors.append(likeness(sets, sets)[index[tried]][:, index])
-    prior = RECIPE_SPREAD**2 * factors[0] * factors[1]  # [trials, options]
+        index = torch.tensor([distinct[name] for name in names])
+        prior = prior * likeness(list(map(traits, distinct)))[index[tried]][:, index]  # [trials, options]
     noise = TASK_SPREAD**2 * (tasks[:, None] == tasks) + EPISODE_SPREAD**2 * torch.eye(len(trials))
     root = torch.linalg.cholesky(prior[:, tried] + noise)
-    whitened = torch.linalg.solve_triangular(root, torch.cat([prior, leads[:, None]], 1), upper=False)
+    whitened = torch.linalg.solve_triangular(root, torch.cat([prior, (gains / scales[tried])[:, None]], 1), upper=False)
     explained, evidence = whitened[:, :-1], whitened[:, -1]
-    return (evidence @ explained).tolist(), (RECIPE_SPREAD**2 - explained.square().sum(0)).sqrt().tolist()
+    spreads = (RECIPE_SPREAD**2 - explained.square().sum(0)).sqrt()
+    return (scales * (evidence @ explained) - rents).tolist(), (scales * spreads).tolist()
 
 
-class RecipeTuner(Tuner):
+class RecipeTuner(Search):
     """Thompson sampling of recipes, for each kind of host. Its tasks all have the prices of the evaluation.
 
-    A Gaussian process over the leads over the twin lets a trial tell about similar recipes, and about hosts of the same
+    A Gaussian process over the gains before rent lets a trial tell about similar recipes, and about hosts of the same
     family or start. Alone, each kind would have too few episodes.
     """
 
-    def __init__(self, space: Space, budget: int, seed: int, run: Run, pool: Pool) -> None:
-        super().__init__(space, budget, seed, run, pool)
+    def __init__(self, budget: int, seed: int, run: Run, pool: Pool) -> None:
+        super().__init__(Recipes, budget, seed, run, pool)
         self.numbers = (n for n in itertools.count() if pool.has_usual_terms(task_id("train", seed, n)))
-        examples = {pool.kind(task): task for task in (task_id("tuning", 0, n) for n in range(2000))}
-        self.options: list[tuple[str, str]] = []  # each a kind and a recipe
+        self.options: list[Option] = []
         self.trials: list[tuple[int, int, float]] = []
-        self.plans = {}
-        for kind, task in sorted(examples.items()):
-            (state,) = pool.reset([task])
-            self.plans[kind] = [plan for plan in all_plans() if is_offered(plan, state)]
 
-    def search(self, candidates: dict[str, list[str]], until: int) -> dict[str, tuple[float, str]]:
-        """For each kind, the best of its candidates, after that one's expected lead."""
-        wanted = [(kind, recipe) for kind, recipes in candidates.items() for recipe in recipes]
-        self.options = list(dict.fromkeys([*self.options, *wanted]))  # an earlier search's trials still count
+    def plans(self) -> list[Option]:
+        examples = defaultdict(list)
+        for task in (task_id("train", self.seed, n) for n in range(4000)):
+            if self.pool.has_usual_terms(task):
+                examples[self.pool.kind(task)].append(task)
+        options = []
+        for kind, tasks in sorted(examples.items()):
+            states = self.pool.reset(tasks[: min(EXAMPLES_PER_KIND, self.pool.num_envs)])
+            plans = [plan for plan in all_plans() if any(is_offered(plan, state) for state in states)]
+            options += [Option(kind, plan, fmean(plan_rent(plan, state) for state in states)) for plan in plans]
+        return options
+
+    def search(self, candidates: list[Option], until: int) -> list[tuple[float, Option]]:
+        """The best candidate of each kind, after its expected lead."""
+        self.options = list(dict.fromkeys([*self.options, *candidates]))  # an earlier search's trials still count
         options, trials, index = self.options, self.trials, {option: i for i, option in enumerate(self.options)}
-        entrants = {kind: [index[kind, recipe] for recipe in recipes] for kind, recipes in candidates.items()}
+        entrants = defaultdict(list)
+        for option in dict.fromkeys(candidates):
+            entrants[option.kind].append(index[option])
         while count := min(TASKS_PER_FIT, (until - self.spent) // (1 + RECIPES_PER_TASK)):
             means, spreads = beliefs(options, trials)
             heats: list[tuple[int | None, int]] = []
@@ -785,27 +800,27 @@ class RecipeTuner(Tuner):
                 kind = self.pool.kind(task_id("train", self.seed, number))
                 draws = {i: self.rng.gauss(means[i], spreads[i]) for i in entrants[kind]}
                 heats += [(i, number) for i in (None, *sorted(draws, key=lambda i: -draws[i])[:RECIPES_PER_TASK])]
-            results = self.play([({"other": "" if i is None else options[i][1]}, number) for i, number in heats])
+            results = self.play([({"other": "" if i is None else options[i].recipe}, number) for i, number in heats])
             scores = {heat: score for heat, (score, _) in zip(heats, results, strict=True)}
             trials += [(i, n, scores[i, n] - scores[None, n]) for i, n in heats if i is not None]
         means, _ = beliefs(options, trials)
-        return {kind: max((means[i], options[i][1]) for i in numbers) for kind, numbers in entrants.items()}
+        return [max((means[i], options[i]) for i in numbers) for numbers in entrants.values()]
 
-    def tune_recipes(self, with_rules: bool) -> Params:
-        best = self.search(self.plans, int(self.budget * (PLAN_SHARE if with_rules else 1)))
+    def tune(self, with_rules: bool) -> Params:
+        best = self.search(self.plans(), int(self.budget * (PLAN_SHARE if with_rules else 1)))
         if with_rules:
             rule_sets = ["", *(self.some_rules() for _ in range(RULE_SETS))]
-            with_each = {kind: [f"{plan} {rules}".strip() for rules in rule_sets] for kind, (_, plan) in best.items()}
-            best = self.search(with_each, self.budget)
+            ruled = [plan._replace(recipe=f"{plan.recipe} {rules}".strip()) for _, plan in best for rules in rule_sets]
+            best = self.search(ruled, self.budget)
         self.run.progress("tuning", self.budget, self.budget, f"{self.spent} episodes played")
-        return {kind: recipe if lead > 0 else "" for kind, (lead, recipe) in sorted(best.items())} | {"other": ""}
+        return {option.kind: option.recipe if lead > 0 else "" for lead, option in best} | {"other": ""}
 
     def some_rules(self) -> str:
         chosen = [rule for rule in RECIPE_RULES if self.rng.random() < 0.4]
         return " ".join(f"{rule}={self.rng.choice(RECIPE_RULES[rule])}" for rule in chosen)
 
 
-def read_params(folder: Path, policy: str, known: Params, state: State, in_zoo: bool) -> Params:
+def saved_params(folder: Path, policy: str) -> tuple[Path, Params]:
     file = folder / "params.json"
     if not file.is_file():
         raise UserError(f"--params-from: there is no {file}")
@@ -816,9 +831,12 @@ def read_params(folder: Path, policy: str, known: Params, state: State, in_zoo: 
         raise UserError(f"--params-from: {file} is for --policy {saved['policy']}, not {policy}")
     if stray := saved.keys() - {"format_version", "policy", "params"}:
         raise UserError(f"--params-from: {file} has {min(stray)!r} outside its params, where it would be ignored")
-    if "other" in known:
-        return known | checked_recipes(file, saved["params"], in_zoo)
-    for key, value in saved["params"].items():
+    return file, saved["params"]
+
+
+def read_params(folder: Path, policy: str, known: Params, state: State) -> Params:
+    file, params = saved_params(folder, policy)
+    for key, value in params.items():
         name = key.partition("#")[0] if policy == "schedule" else key
         if name not in known:
             raise UserError(f"--params-from: {file} has the unknown key {key!r}. The keys here are: {', '.join(known)}")
@@ -829,12 +847,24 @@ def read_params(folder: Path, policy: str, known: Params, state: State, in_zoo: 
             else entry_problem(value, slot, state)
         ):
             raise UserError(f"--params-from: in {file}, {key} must be {allowed}, not {json.dumps(value)}")
-    return known | {key: tuple(value) if isinstance(value, list) else value for key, value in saved["params"].items()}
+    return known | {key: tuple(value) if isinstance(value, list) else value for key, value in params.items()}
 
 
-def checked_recipes(file: Path, params: Params, in_zoo: bool) -> Params:
+def uses_recipes(args: Args, state: State) -> bool:
+    return args.policy != "schedule" and all(blueprint.name in IDENTITY_BLUEPRINTS for blueprint in state.blueprints)
+
+
+def given_recipes(args: Args) -> Params:
+    if args.thresholds != Thresholds():
+        raise UserError("the heuristic's thresholds are for BLUEPRINTS; the identity seeds' rules are in a recipe")
+    if args.tune_episodes > MAX_RECIPE_EPISODES:
+        raise UserError(f"--tune-episodes is over the limit of {MAX_RECIPE_EPISODES:,} for the identity seeds")
+    usual = {"other": USUAL_PLAN if args.policy == "lookup" else f"{USUAL_PLAN} {USUAL_RULES}"}
+    if not args.params_from:
+        return usual
+    file, params = saved_params(args.params_from, args.policy)
     for kind, recipe in params.items():
-        if in_zoo and kind != "other" and kind not in ZOO_KINDS:
+        if args.env_id == "zoo" and kind != "other" and kind not in ZOO_KINDS:
             raise UserError(f"--params-from: {file} has the unknown key {kind!r}; the zoo's are other and FAMILY/START")
         if not isinstance(recipe, str):
             raise UserError(f'--params-from: in {file}, {kind} must be a recipe in quotes, such as "{USUAL_PLAN}"')
@@ -842,7 +872,7 @@ def checked_recipes(file: Path, params: Params, in_zoo: bool) -> Params:
             parse_recipe(recipe)
         except UserError as error:
             raise UserError(f"--params-from: in {file}, under {kind}, {error}") from None
-    return params
+    return usual | params
 
 
 def search_space(args: Args, state: State) -> Space:
@@ -851,45 +881,42 @@ def search_space(args: Args, state: State) -> Space:
         read_record(args.plan_from)  # refuses a folder of a newer version
         commonest, _ = Counter(row["plan"] for row in read_rows(args.plan_from)).most_common(1)[0]
         plan = parse_plan(commonest.split(), state)
-    if args.policy != "schedule" and all(blueprint.name in IDENTITY_BLUEPRINTS for blueprint in state.blueprints):
-        if args.thresholds != Thresholds():
-            raise UserError("the heuristic's thresholds are for BLUEPRINTS; the identity seeds' rules are in a recipe")
-        if args.tune_episodes > MAX_RECIPE_EPISODES:
-            raise UserError(f"--tune-episodes is over the limit of {MAX_RECIPE_EPISODES:,} for the identity seeds")
-        usual = USUAL_PLAN if args.policy == "lookup" else f"{USUAL_PLAN} {USUAL_RULES}"
-        space = Space(Recipes, [{"other": usual}])
-    elif args.policy == "schedule":
+    if args.policy == "schedule":
         space = schedule_space(state, plan)
     else:
         space = lookup_space(state) if args.policy == "lookup" else heuristic_space(state, args.thresholds)
     if args.params_from:
-        space.starts[0] = read_params(args.params_from, args.policy, space.starts[0], state, args.env_id == "zoo")
+        space.starts[0] = read_params(args.params_from, args.policy, space.starts[0], state)
     return space
 
 
 def make_policy(args: Args, run: Run, pool: Pool) -> Policy:
-    if args.policy == "scout":
-        return Scout(args.seed)
     if args.policy in UNTUNABLE:
         return Everywhere(args.blueprint) if args.policy == "everywhere" else Policy({})
-    space = search_space(args, pool.sample_state)
-    params = space.starts[0]
-    if args.tune_episodes and space.build is Recipes:
-        params = RecipeTuner(space, args.tune_episodes, args.seed, run, pool).tune_recipes(args.policy == "heuristic")
-    elif args.tune_episodes:
-        params = Tuner(space, args.tune_episodes, args.seed, run, pool).tune()
+    build: Callable[[Params], Policy]
+    if uses_recipes(args, pool.sample_state):
+        build, params = Recipes, given_recipes(args)
+        if args.tune_episodes:
+            params = RecipeTuner(args.tune_episodes, args.seed, run, pool).tune(args.policy == "heuristic")
+    else:
+        space = search_space(args, pool.sample_state)
+        build, params = space.build, space.starts[0]
+        if args.tune_episodes:
+            params = Tuner(space, args.tune_episodes, args.seed, run, pool).tune()
     if args.tune_episodes or args.plan_from:
         chosen = ", ".join(f"{key}={value}" for key, value in params.items() if value is not None)
         run.say(f"Parameters: {chosen or 'plant nothing'}")
     saved = {"format_version": PARAMS_VERSION, "policy": args.policy, "params": params}
     write_atomic(run.folder / "params.json", json.dumps(saved, indent=1))
-    return space.build(params)
+    return build(params)
 
 
 def main(args: Args, script: str = __file__) -> None:
     def vet(state: State) -> None:
         if args.policy == "everywhere":
             Everywhere(args.blueprint).decide(state, {})
+        elif args.policy not in UNTUNABLE and uses_recipes(args, state):
+            given_recipes(args)
         elif args.policy not in UNTUNABLE:
             search_space(args, state)
 

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from esper_core import BLUEPRINTS, RewardConfig, UserError, derive_seed, make_reward
+from esper_core import BLUEPRINTS, RewardConfig, derive_seed, make_reward
 from esper_harness.checkpoint import load_state_dicts, state_dicts
 from esper_harness.cli import cli, experiment
 from esper_harness.errors import RunFailure
@@ -56,8 +56,6 @@ class Args(Experiment):
     """the policy imitates an action with weight exp(beta x advantage); 0 is plain cloning"""
     max_weight: Positive = 20.0
     """the cap on that weight"""
-    centre_rewards: bool = field(default=False, kw_only=True)
-    """take each step's mean reward on a task off its episodes' rewards; it needs a recording with --record-repeats"""
     tau: Fraction = 0.05
     """how fast the target Q networks follow"""
     max_grad_norm: Positive = 1.0
@@ -223,12 +221,6 @@ def expectile_loss(difference: Tensor, expectile: float) -> Tensor:
     return (torch.where(difference > 0, expectile, 1 - expectile) * difference.square()).mean()
 
 
-def centred(rewards: Tensor, tasks: Tensor) -> Tensor:
-    """[steps, episodes]. Hosts differ by tens of points and choices by one, so a task's own curve is taken off."""
-    sums = rewards.new_zeros(len(rewards), int(tasks.max()) + 1).index_add(1, tasks, rewards)
-    return rewards - (sums / tasks.bincount())[:, tasks]
-
-
 def q_targets(rewards: Tensor, values: Tensor, gamma: float) -> Tensor:
     """[steps, episodes]. The last step is a termination."""
     return rewards + gamma * torch.cat([values[1:], torch.zeros_like(values[:1])])
@@ -246,8 +238,7 @@ def train(args: Args, data: Transitions, run: Run) -> Agent:
     agent = Agent(data.spec, args.hidden_size, args.lstm_layers)
     agent.normalizer.update(agent.normalizer.moments(data.obs))
     obs = agent.normalizer(data.obs).apply(lambda x: x.to(device))
-    rewards = centred(data.rewards, data.tasks) if args.centre_rewards else data.rewards
-    actions, rewards = data.actions.to(device), rewards.to(device)
+    actions, rewards = data.actions.to(device), data.rewards.to(device)
     v, q1, q2 = (Critic(data.spec, args.hidden_size, takes_actions=i > 0) for i in range(3))
     qs, critics = nn.ModuleList([q1, q2]), nn.ModuleList([v, q1, q2]).to(device)
     targets = copy.deepcopy(qs).requires_grad_(False)
@@ -305,8 +296,6 @@ def train(args: Args, data: Transitions, run: Run) -> Agent:
 def main(args: Args) -> None:
     args.check()
     data = load_transitions(args.recording, observe, make_reward(args.rewards, args.gamma), args)
-    if args.centre_rewards and data.tasks.bincount().max() == 1:
-        raise UserError("--centre-rewards needs several episodes of each task; record them with --record-repeats")
     with experiment(args, __file__, BLUEPRINTS) as (run, pool):
         agent = train(args, data, run)
         evaluate(AgentController(Agent, saved_agent(agent.cpu()), observe), run, pool, flat_line_until=run.step)

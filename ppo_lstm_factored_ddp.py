@@ -2,7 +2,7 @@
 
 python ppo_lstm_factored.py
 python ppo_lstm_factored.py --env-id fashion-mnist --seed 2
-python ppo_lstm_factored.py --eval-only fashion-mnist --host my_model.py:build --data my_images --export grown.pt2
+python ppo_lstm_factored.py --eval-only general --host my_model.py:build --data my_images --export grown.pt2
 torchrun --standalone --nproc-per-node 2 ppo_lstm_factored_ddp.py  # ddp
 """
 

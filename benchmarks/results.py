@@ -9,11 +9,10 @@ import csv
 import io
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import compare_runs
@@ -28,16 +27,20 @@ from esper_harness.stats import Estimate
 
 ROOT = Path(__file__).resolve().parents[1]
 PPO, BASELINE, BC, IQL = "ppo_lstm_factored", "heuristic_baseline", "bc_factored", "iql_factored"
+BRANCHING = "branching_factored"
 SEEDS, TUNED = (1, 2, 3), ("lookup", "heuristic", "schedule")
 UNSEEN = "blind+offset thin+loud thin+faint faint+offset loud+offset blind+unnormalised"
-# How `general` is trained. Each baseline is tuned on as many episodes as these take together.
-ZOO_RECORDINGS = (("scout", "--record-episodes 1536 --record-repeats 4"), ("none", "--record-episodes 384"))
-ZOO_START = "--centre-rewards --beta 40 --total-timesteps 512000"
+# How `general` is trained. Each baseline is tuned on as many episodes as its start and PPO take together.
 ZOO_PPO = (
-    "--no-critic --reward-mode sparse --num-envs 64 --total-timesteps 24576 --learning-rate 0.001 --ent-coef 0.005 "
-    "--clip-coef 0.2 --target-kl 0.02 --update-epochs 4"
+    "--no-critic --reward-mode sparse --num-envs 64 --total-timesteps 7168 --learning-rate 0.0002 --ent-coef 0 "
+    "--clip-coef 0.2 --target-kl 0.01 --update-epochs 2"
 )
-ZOO_EPISODES = 3456
+ZOO_EPISODES = 4000
+SHIPPED = {  # by study: each pretrained controller's run
+    "headline": {"fashion-mnist": "ppo/1"},
+    "shapes": {"shapes": "ppo"},
+    "zoo": {"general": "ppo/101", "zoo-clone": "start/1"},
+}
 Row = Mapping[str, str]
 
 
@@ -64,7 +67,6 @@ class Study:
     flags: str  # of every run
     reference: str
     runs: Mapping[str, str]  # "name" or "name/seed" -> script and flags
-    recordings: Mapping[Path, str] = field(default_factory=dict)  # made first, by this script and these flags
 
 
 def data(path: Path | None) -> str:
@@ -73,19 +75,17 @@ def data(path: Path | None) -> str:
 
 def zoo_studies(args: Args) -> dict[str, Study]:
     """The two on real data need its files."""
-    folder, recordings, starts, learned, trained = shlex.quote(str(args.runs / "zoo")), {}, {}, {}, {}
+    folder, learned, trained = shlex.quote(str(args.runs / "zoo")), {}, {}
+    starts = {f"start/{seed}": BRANCHING for seed in SEEDS}
     for seed in SEEDS:
-        files = {args.runs / f"zoo/{policy}_{seed}.jsonl.gz": (policy, flags) for policy, flags in ZOO_RECORDINGS}
-        for file, (policy, flags) in files.items():
-            recordings[file] = f"{BASELINE} --env-id zoo --policy {policy} {flags} --seed {seed} --num-envs 96"
-        starts[f"start/{seed}"] = f"{IQL} {ZOO_START} --recording {shlex.join(map(str, files))}"
-        learned[f"ppo/{seed}"] = f"{PPO} {ZOO_PPO} --init-from {folder}/start/{seed}" + " --controls" * (seed == 1)
-        trained[f"ppo/{seed}"] = f"{PPO} --eval-only {folder}/ppo/{seed}"
+        name = f"ppo/{100 + seed}"  # with its start's seed, it would play the same tasks again
+        learned[name] = f"{PPO} {ZOO_PPO} --init-from {folder}/start/{seed}" + " --controls" * (seed == 1)
+        trained[name] = f"{PPO} --eval-only {folder}/{name}"
     policies, everywhere = TUNED[:2], {"everywhere": f"{BASELINE} --policy everywhere"}
     tuning = {name: f"{BASELINE} --policy {name} --tune-episodes {ZOO_EPISODES} --num-envs 96" for name in policies}
     tuned = {name: f"{BASELINE} --policy {name} --params-from {folder}/{name}" for name in policies}
     fresh, runs = "--env-id zoo --eval-seed 9091", starts | learned | tuning | everywhere
-    found = {"zoo": Study(f"{fresh} --eval-episodes 300", "heuristic", runs, recordings)}
+    found = {"zoo": Study(f"{fresh} --eval-episodes 300", "heuristic", runs)}
     for name, path in (("zoo_fashion", args.fashion_mnist), ("zoo_cifar10", args.cifar10)):
         if path:
             found[name] = Study(f"{fresh} {data(path)} --eval-episodes 72", "heuristic", trained | tuned | everywhere)
@@ -163,22 +163,7 @@ def command(study: Study, run: str, folder: Path) -> list[str]:
 
 def commands_left(study: Study, folder: Path) -> list[list[str]]:
     """Each ends with its run folder."""
-    recordings = [
-        [
-            *shlex.split(flags),
-            "--eval-episodes",
-            "0",
-            "--record",
-            str(file),
-            "--resume",
-            "auto",
-            "--run-dir",
-            f"{file}.run",
-        ]
-        for file, flags in study.recordings.items()
-        if not file.exists()
-    ]
-    return recordings + [command(study, run, folder) for run in study.runs if not (folder / run / "eval.csv").exists()]
+    return [command(study, run, folder) for run in study.runs if not (folder / run / "eval.csv").exists()]
 
 
 def interval(row: Row, column: str) -> str:
@@ -192,6 +177,7 @@ def markdown(lines: Sequence[Sequence[str]]) -> str:
 
 
 def tables(name: str, reference: str, rows: Sequence[Row]) -> dict[str, str]:
+    """By marker. The docs show those that they have a marker for."""
     overall = [row for row in rows if row["kind"] == "all"]
     main = [["Controller", "Score", f"Less `{reference}`", "Accuracy", "Parameters", "By seed"]]
     for row in overall:
@@ -200,15 +186,11 @@ def tables(name: str, reference: str, rows: Sequence[Row]) -> dict[str, str]:
         main.append([f"`{row['group']}`", interval(row, "score"), interval(row, "difference"), *size, seeds])
     if not any(line[-1] for line in main[1:]):
         main = [line[:-1] for line in main]
-    if name != "headline":
+    if name not in ("headline", "zoo"):
         return {name: markdown(main)}
-    cell = {(row["kind"], row["group"]): row for row in rows}
-    kinds = [["Host", "Tasks", *(f"`{group}`" for group in ("ppo", *TUNED)), f"`ppo` less `{reference}`"]]
-    for kind in dict.fromkeys(row["kind"] for row in rows):
-        scores = [f"{float(cell[kind, group]['score']):+.1f}" for group in ("ppo", *TUNED)]
-        kinds.append([kind, cell[kind, "ppo"]["tasks"], *scores, interval(cell[kind, "ppo"], "difference")])
-    controls = [["Control", "Score"], *([text, interval(cell["all", "ppo"], column)] for column, text in CONTROLS)]
-    return {name: markdown(main), "headline_kinds": markdown(kinds), "headline_controls": markdown(controls)}
+    (learned,) = (row for row in overall if row["group"] == "ppo")
+    controls = [["Control", "Score"], *([text, interval(learned, column)] for column, text in CONTROLS)]
+    return {name: markdown(main), f"{name}_controls": markdown(controls)}
 
 
 def with_table(page: str, marker: str, table: str) -> str:
@@ -228,14 +210,12 @@ def publish(name: str, study: Study, folder: Path) -> None:
         print(f"\n{marker}\n{table}")
         page = ROOT / "docs/results.md"
         write_atomic(page, with_table(page.read_text(), marker, table))
-    if shipped := {"headline": "fashion-mnist", "shapes": "shapes", "zoo": "general"}.get(name):
-        first = next(folder / run for run in study.runs if run.startswith("ppo"))
-        controller = {key: value for key, value in load_checkpoint(first).items() if key in AGENT_KEYS}
+    for shipped, run in SHIPPED.get(name, {}).items():
+        controller = {key: value for key, value in load_checkpoint(folder / run).items() if key in AGENT_KEYS}
         save_checkpoint(ROOT / f"pretrained/{shipped}.pt", controller)
     if name == "headline":
         for policy in TUNED:  # for --params-from
             write_atomic(summary.parent / f"tuned_{policy}/params.json", (folder / policy / "params.json").read_bytes())
-        shutil.copy(folders[0] / "timeline.png", ROOT / "docs/timeline.png")
 
 
 def main(args: Args) -> None:

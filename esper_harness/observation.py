@@ -3,15 +3,20 @@
 Every feature lies between -1 and 1. Sizes are clamped to the zoo's range: a larger model looks like the zoo's largest.
 """
 
-from math import log, log2, tanh
+from math import asinh, inf, log, log2, tanh
 
 from esper_core import KINDS, BlueprintState, Stage, State, UserError
 from esper_harness import features
 from esper_harness.features import Features
 
-__all__ = ["observe"]
+__all__ = ["PRICED_FEATURES", "has_identity_seeds", "observe", "rent_of_keeping"]
 
 LAYOUTS = ("vector", "tokens", "map1d", "map2d")
+# Those that follow from the prices or from `max_growth`, and so say nothing of what a seed would gain.
+PRICED_FEATURES = (
+    *("rent", "compute_rent", "charged", "room", "least_rent", "most_rent", "bypass_rent", "conv_rent"),
+    *("rent_of_keeping", "offer_rent", "offer_share_of_room"),
+)
 
 
 def has_identity_seeds(state: State) -> bool:
@@ -33,9 +38,19 @@ def observe(state: State) -> Features:
     return Features(global_features(state), slots, options)
 
 
+def rent_of_keeping(state: State, slot: int) -> float:
+    """The points that a cull would save. An identity seed's own blueprint is offered in its slot at that rent."""
+    return next((b.rent_points[slot] for b in state.blueprints if b.name == state.slots[slot].blueprint), 0.0)
+
+
 def on_log_scale(x: float, low: float, high: float) -> float:
     """-1 at `low` and below, 1 at `high` and above."""
     return 2 * log(min(max(x, low), high) / low) / log(high / low) - 1
+
+
+def in_points(points: float) -> float:
+    """As fine around one point as around thirty, since gains and rents of both sizes have to be compared."""
+    return tanh(asinh(points) / 5)
 
 
 def relative_change(new: float, old: float) -> float:
@@ -52,9 +67,11 @@ def global_features(state: State) -> dict[str, float]:
         "steps": on_log_scale(state.steps / progress, 64, 1024) if progress else 0.0,
         "validation_labels": on_log_scale(state.validation_labels, 64, 2048),
         "metric": min(max(state.val_accuracy / 100, 0.0), 1.0),
-        "headroom": on_log_scale(100 - state.val_accuracy, 1, 100),
-        "gain": tanh((state.val_accuracy - state.start_accuracy) / 40),
+        "headroom": on_log_scale(100 - state.val_accuracy, 1, 200),
+        "is_accuracy": state.metric.endswith("accuracy"),
+        "gain": in_points(state.val_accuracy - state.start_accuracy),
         "loss_change": relative_change(state.val_loss, state.start_loss) / 2,
+        "fine_loss_change": in_points(100 * relative_change(state.val_loss, state.start_loss)),
         "overfitting": tanh(2 * relative_change(state.val_loss, state.train_loss)),
         "plateau": tanh(4 * state.plateau_epochs / state.epochs),
         "rollbacks": tanh(state.rollbacks),
@@ -67,17 +84,21 @@ def global_features(state: State) -> dict[str, float]:
         "wholly_frozen": state.trainable_share == 0,
         "slots": on_log_scale(len(state.slots), 2, 8),
         "seeds": tanh(seeds / 3),
+        "grown": tanh(log2(1 + sum(slot.params for slot in state.slots) / max(state.host_params, 1))),
+        "all_contributions": in_points(sum(slot.contribution_points or 0.0 for slot in state.slots)),
+        "failures": tanh(sum(blueprint.failure_penalty for blueprint in state.blueprints)),
     }
     losses, metrics = (state.val_loss, *state.loss_history[::-1]), (state.val_accuracy, *state.accuracy_history[::-1])
     for ago in range(3):
         known = ago + 1 < len(losses)
-        named[f"loss_change_{ago}"] = tanh(4 * relative_change(losses[ago], losses[ago + 1])) if known else 0.0
-        named[f"metric_change_{ago}"] = tanh((metrics[ago] - metrics[ago + 1]) / 10) if known else 0.0
+        named[f"loss_change_{ago}"] = in_points(100 * relative_change(losses[ago], losses[ago + 1])) if known else 0.0
+        named[f"metric_change_{ago}"] = in_points(metrics[ago] - metrics[ago + 1]) if known else 0.0
     return named
 
 
 def place_features(state: State, index: int) -> dict[str, float]:
-    place, rents = state.places[index], [b.rent_points[index] for b in state.blueprints if b.params[index]]
+    place, offers = state.places[index], [b for b in state.blueprints if b.params[index]]
+    rents = [b.rent_points[index] for b in offers]
     return {
         **{f"layout_{layout}": place.layout == layout for layout in LAYOUTS},
         "source_is_map": place.source_layout.startswith("map"),
@@ -96,23 +117,24 @@ def place_features(state: State, index: int) -> dict[str, float]:
         "dead_share": place.dead_share,
         "least_rent": tanh(min(rents, default=0.0) / 2),
         "most_rent": tanh(max(rents, default=0.0) / 6),
+        "bypass_rent": tanh(min((b.rent_points[index] for b in offers if b.bypass), default=inf) / 6),
+        "conv_rent": tanh(min((b.rent_points[index] for b in offers if b.kind == "conv"), default=inf) / 6),
     }
 
 
 def seed_features(state: State, index: int) -> dict[str, float]:
     slot, (metric_bend, loss_bend) = state.slots[index], state.bends[index]
-    keeping = next((b.rent_points[index] for b in state.blueprints if b.name == slot.blueprint), 0.0)
     return {
         "dormant": slot.stage == Stage.DORMANT,
         "occupied": slot.blueprint is not None,
         "fossilized": slot.stage == Stage.FOSSILIZED,
         "age": tanh(3 * slot.age / state.epochs),
-        "rent_of_keeping": tanh(keeping / 4),
-        "contribution": tanh((slot.contribution_points or 0.0) / 20),
-        "contribution_trend": tanh(slot.contribution_trend / 10),
-        "gain_since_joining": tanh(slot.gain_since_blending / 20),
-        "metric_bend": tanh(metric_bend / 10),
-        "loss_bend": tanh(3 * loss_bend),
+        "rent_of_keeping": tanh(rent_of_keeping(state, index) / 4),
+        "contribution": in_points(slot.contribution_points or 0.0),
+        "contribution_trend": in_points(slot.contribution_trend),
+        "gain_since_joining": in_points(slot.gain_since_blending),
+        "metric_bend": in_points(metric_bend),
+        "loss_bend": in_points(100 * loss_bend),
     }
 
 

@@ -18,8 +18,9 @@ from esper_harness.builtin_tasks import environment_name
 from esper_harness.checkpoint import check_version
 from esper_harness.env import task_id
 from esper_harness.features import Observe
-from esper_harness.files import atomic
+from esper_harness.files import atomic, write_atomic
 from esper_harness.folder import ADDED_IN_VERSION_2, read_record, resumed_folder
+from esper_harness.observation import has_identity_seeds
 from esper_harness.pool import Pool
 from esper_harness.prepare import own_code
 from esper_harness.ranks import gather, patient_group, share_out
@@ -27,7 +28,7 @@ from esper_harness.run import Run
 from esper_harness.settings import Experiment, Idle, between, check_writable, flag
 from esper_harness.vector import Obs, Spec, encode, episode_rewards, growth_spec
 
-__all__ = ["Recording", "Transitions", "load_transitions", "read_recording", "record"]
+__all__ = ["Recording", "Transitions", "load_transitions", "read_recording", "record", "write_recording"]
 
 RECORDING_VERSION = 2
 MAX_LINE_BYTES = 200_000_000
@@ -41,36 +42,42 @@ class Recording:
     """play the final controller on training tasks, and save the states and actions to this file"""
     record_episodes: Annotated[int, between(1, 10**6)] = 500
     """how many episodes to record"""
-    record_repeats: Annotated[int, between(1, 4096)] = 1
-    """episodes on each task; several let iql_factored.py compare choices on one host"""
 
     def idle_flags(self) -> Idle:
         if self.record is None:
-            yield "record_episodes record_repeats", "without --record"
+            yield "record_episodes", "without --record"
 
     def check(self, args: Experiment) -> None:
         check_writable("--record", self.record)
-        if args.num_envs % self.record_repeats:
-            raise UserError(f"--num-envs ({args.num_envs}) must be a multiple of --record-repeats")
         if self.record and self.record.exists():
             folder = resumed_folder(args)  # a resumed run may write its own recording again
             if not folder or read_record(folder)["args"].get("record") != str(self.record.resolve()):
                 raise UserError(f"--record: {self.record} exists already; delete it, or pick another name")
 
 
+def packed(episodes: Sequence[Episode]) -> bytes:
+    return gzip.compress("".join(json.dumps(asdict(e), separators=(",", ":")) + "\n" for e in episodes).encode())
+
+
+def packed_header(episodes: int, run: Run) -> bytes:
+    header = {"format": "esper-recording", "format_version": RECORDING_VERSION, "episodes": episodes}
+    return gzip.compress(json.dumps(header | {"environment": run.environment}).encode() + b"\n")
+
+
+def write_recording(path: Path, episodes: Sequence[Episode], run: Run) -> None:
+    write_atomic(path, packed_header(len(episodes), run) + packed(episodes))
+
+
 def record(controller: Controller, options: Recording, run: Run, pool: Pool) -> None:
     if options.record is None:
         return
-    tasks = [task_id("train", run.args.seed, n // options.record_repeats) for n in range(options.record_episodes)]
+    tasks = [task_id("train", run.args.seed, n) for n in range(options.record_episodes)]
     group, scores = patient_group(), []
     controller = copy.deepcopy(controller)  # one that samples must reach the evaluation with its stream untouched
-    header = {"format": "esper-recording", "format_version": RECORDING_VERSION, "episodes": len(tasks)}
-    lines = [gzip.compress(json.dumps(header | {"environment": run.environment}).encode() + b"\n")]
+    lines = [packed_header(len(tasks), run)]
     for mine in share_out(tasks, pool.num_envs):
         episodes = gather(pool.play(controller, mine) if mine else [], group)
-        lines.append(
-            gzip.compress("".join(json.dumps(asdict(e), separators=(",", ":")) + "\n" for e in episodes).encode())
-        )
+        lines.append(packed(episodes))
         scores += [episode.validation_score for episode in episodes]
         run.progress("recording", len(scores), len(tasks), f"validation score {fmean(scores):.1f}")
     if run.writes:
@@ -158,10 +165,14 @@ def load_transitions(
     recordings = [read_recording(path, args) for path in paths]
     slots = max(len(episode.states[0].slots) for episodes in recordings for episode in episodes)
     for path, episodes in zip(paths, recordings, strict=True):
-        spec = growth_spec(episodes[0].states[0], observe)
-        layouts[len(episodes[0].actions), spec.blueprints] = path
+        first = episodes[0].states[0]
+        spec = growth_spec(first, observe)
+        # A controller of the identity seeds learns from hosts of any shape.
+        names = () if has_identity_seeds(first) else tuple(place.name for place in first.places)
+        layouts[len(episodes[0].actions), names, spec.blueprints] = path
         if len(layouts) > 1:
-            raise UserError(f"--recording: {' and '.join(map(str, layouts.values()))} differ in epochs or blueprints")
+            files = " and ".join(map(str, layouts.values()))
+            raise UserError(f"--recording: {files} differ in epochs, slots or blueprints")
         for episode in episodes:
             observations.append(encode(episode.states[:-1], observe, spec, slots))
             actions.append(torch.tensor(episode.actions))

@@ -18,7 +18,7 @@ __all__: list[str] = []
 MEASURED_SHARE = 0.12
 LARGEST_ASSUMED_BATCH = 32  # a grower sees no training batch, so it goes by the validation's, up to this
 # A noisy measurement blinds the controller. Samples with many labels each, such as sentences, may be fewer.
-MIN_SAMPLES, MIN_SAMPLES_WITH_MANY_LABELS, MIN_LABELS = 256, 32, 4096
+MIN_SAMPLES, MIN_SAMPLES_WITH_MANY_LABELS, MIN_LABELS = 256, 32, 1024
 
 
 def sample_size(batch: core.Batch, steps_per_decision: float) -> int:

@@ -26,6 +26,7 @@ __all__ = [
     "Spec",
     "Step",
     "VectorEnv",
+    "encode",
     "flat_obs",
     "flat_spec",
     "growth_spec",

@@ -4,6 +4,8 @@ import os
 import pytest
 import torch
 
+from esper_harness import zoo
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=("cuda", "cpu"), help="where test_gpu.py runs; without it, on a GPU if any")
@@ -27,6 +29,15 @@ def settled_imports():
     """The collector would walk the half million objects of the imported libraries again and again."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def brief_zoo(monkeypatch):
+    """The same zoo with two steps an epoch, few samples and hardly any pretraining."""
+    for name, value in {"MLP_STEPS": (2,), "OTHER_STEPS": (2,), "PRETRAINING_STEPS": 3, "TEST_SAMPLES": 64}.items():
+        monkeypatch.setattr(zoo, name, value)
+    monkeypatch.setattr(zoo, "FINAL_VALIDATION_SAMPLES", 64)
+    monkeypatch.setattr(zoo, "FINAL_VALIDATION_FACTOR", 1)
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import torchvision
 from helpers import SAMPLES, words
 
 import bc_factored as bc
+import branching_factored as branching
 import heuristic_baseline as baselines
 import iql_factored as iql
 import ppo_lstm_factored as ppo
@@ -24,6 +25,7 @@ MAY_BE_ZERO = {
     *("hacking_penalty", "fossil_bonus", "terminal_weight", "first_epoch", "plateau_epochs", "min_epochs_left"),
     *("max_seeds", "max_rent", "max_failure_penalty", "scale_limit", "offset_limit", "cull_loss_points"),
     *("compute_rent", "training_epochs", "min_gradient_ratio", "min_cull_age", "stage_limit_epochs", "embargo_epochs"),
+    *("margin", "cull_margin"),
 }
 
 
@@ -37,7 +39,7 @@ def numeric_flags(args):
             yield name, isinstance(getattr(args, name), tuple)
 
 
-@pytest.mark.parametrize("script", [ppo, ddp, baselines, bc, iql])
+@pytest.mark.parametrize("script", [ppo, ddp, baselines, bc, iql, branching])
 def test_every_numeric_flag_refuses_negative_non_finite_and_senseless_zero_values(script):
     found = dict(numeric_flags(script.Args()))
     del found["min_contribution_points"]  # it may have any sign
@@ -83,6 +85,8 @@ def test_every_numeric_flag_refuses_negative_non_finite_and_senseless_zero_value
         (baselines, "--for-blind glasses", "--for-blind"),
         (bc, "", "--recording"),
         (iql, "--recording nowhere.gz", "nowhere.gz"),
+        (branching, "--exploration 0", "--exploration"),
+        (branching, "--branches 3", "multiple of --branches"),
         (bc, ["--held-out 1 --recording", SAMPLES / "v1/recording.jsonl.gz"], "--held-out"),
     ],
 )
@@ -140,7 +144,7 @@ def test_a_flag_that_has_no_effect_gets_a_warning_even_at_its_default(capsys, sc
     assert set(re.findall(r"warning: --(\S+) has no effect", capsys.readouterr().err)) == set(idle.split())
 
 
-@pytest.mark.parametrize("kind", [ppo.Args, ddp.Args, baselines.Args, bc.Args, iql.Args, Shifted])
+@pytest.mark.parametrize("kind", [ppo.Args, ddp.Args, baselines.Args, bc.Args, iql.Args, branching.Args, Shifted])
 def test_help_opens_with_a_dozen_flags_and_explains_every_flag_once(capsys, kind):
     with pytest.raises(SystemExit, match="0"):
         parse(kind, ["--help"])

@@ -67,7 +67,7 @@ def example(name, monkeypatch, *flags):
 def test_the_own_loop_example_grows_with_five_added_lines(monkeypatch, capsys):
     example("own_loop.py", monkeypatch)
     last = capsys.readouterr().out.splitlines()[-1]
-    assert last.startswith("epoch 16") and "cnn." in last
+    assert last.startswith("epoch 16") and "identity." in last
     source = (ROOT / "examples/own_loop.py").read_text().splitlines()
     assert sum("grower" in line or "load_controller" in line for line in source) == 5
 
@@ -134,4 +134,4 @@ def test_installed_from_a_wheel_it_trains_and_finds_the_pretrained_controllers()
     flags = "--total-timesteps 16 --init-from fashion-mnist --run-dir run --eval-episodes 0"
     finish(start("-S -m ppo_lstm_factored", TINY, flags, env=path))
     assert json.loads(Path("run/args.json").read_text())["script"] == "ppo_lstm_factored"
-    assert {file.name for file in Path("site").rglob("*.pt")} == {"shapes.pt", "fashion-mnist.pt", "general.pt"}
+    assert {file.stem for file in Path("site").rglob("*.pt")} == {"shapes", "fashion-mnist", "general", "zoo-clone"}

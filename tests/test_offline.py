@@ -76,7 +76,6 @@ def test_a_recording_of_another_environment_is_refused(script, refused):
         ("--rent 3", "--rent 2"),
     ):
         assert f"teacher.gz was made with {recorded}" in refused(script, SMALL, flags)
-    assert script is bc or "--record-repeats" in refused(iql, SMALL, "--centre-rewards")
     assert not Path("runs").exists()
 
 

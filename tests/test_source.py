@@ -12,7 +12,7 @@ SCRIPTS = sorted(file.stem for file in ROOT.glob("*.py") if file.stem != "esper_
 HARNESS = sorted(f"esper_harness.{file.stem}" for file in ROOT.glob("esper_harness/[a-z]*.py"))
 
 
-@pytest.mark.parametrize("script", ["bc_factored", "iql_factored"])
+@pytest.mark.parametrize("script", ["bc_factored", "branching_factored", "iql_factored"])
 def test_each_learner_has_the_same_agent(script):
     ours, theirs = importlib.import_module("ppo_lstm_factored"), importlib.import_module(script)
     assert theirs.MASKED_LOGIT == ours.MASKED_LOGIT
@@ -51,4 +51,4 @@ def test_a_file_that_users_copy_imports_only_public_names(file):
 
 
 def test_the_pretrained_controllers_are_small():
-    assert [file.stat().st_size < 1e6 for file in ROOT.glob("pretrained/*.pt")] == [True] * 3
+    assert [file.stat().st_size < 1e6 for file in ROOT.glob("pretrained/*.pt")] == [True] * 4

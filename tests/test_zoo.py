@@ -27,16 +27,8 @@ from esper_harness.settings import Experiment
 from esper_harness.vector import encode, growth_spec
 from esper_harness.zoo_data import Problem
 
+pytestmark = pytest.mark.usefixtures("brief_zoo")
 SHORT = "--env-id zoo --epochs 3 --num-envs 4 --eval-episodes 2 --no-cuda"
-
-
-@pytest.fixture(autouse=True)
-def brief(monkeypatch):
-    """The same zoo with two steps an epoch, few samples and hardly any pretraining."""
-    for name, value in {"MLP_STEPS": (2,), "OTHER_STEPS": (2,), "PRETRAINING_STEPS": 3, "TEST_SAMPLES": 64}.items():
-        monkeypatch.setattr(zoo, name, value)
-    monkeypatch.setattr(zoo, "FINAL_VALIDATION_SAMPLES", 64)
-    monkeypatch.setattr(zoo, "FINAL_VALIDATION_FACTOR", 1)
 
 
 def setup(*flags):
@@ -158,13 +150,9 @@ def test_padding_changes_neither_the_normaliser_nor_the_agent():
 
 def test_every_learner_runs_on_hosts_with_different_numbers_of_slots():
     short = f"{SHORT} --host-kinds table regression"
-    run(baselines, short, "--policy scout --record scout.gz --record-episodes 12 --record-repeats 2", tiny=False)
-    episodes = read_recording(Path("scout.gz"))
-    assert len({len(e.states[0].slots) for e in episodes}) > 1 and set(Counter(e.task for e in episodes).values()) == {
-        2
-    }
-    assert any(a.actions != b.actions for a, b in zip(episodes[::2], episodes[1::2], strict=True))
-    offline = "--recording scout.gz --hidden-size 16 --batch-episodes 2 --total-timesteps 1"
+    run(baselines, short, "--policy random --record random.gz --record-episodes 8", tiny=False)
+    assert len({len(episode.states[0].slots) for episode in read_recording(Path("random.gz"))}) > 1
+    offline = "--recording random.gz --hidden-size 16 --batch-episodes 2 --total-timesteps 1"
     run(bc, short, offline, "--run-dir bc", tiny=False)
     run(iql, short, offline, "--run-dir iql", tiny=False)
     online = "--init-from iql --hidden-size 16 --group-size 2 --total-timesteps 24 --controls --run-dir ppo"
@@ -215,11 +203,20 @@ def test_the_tuner_keeps_to_its_budget_and_its_result_can_be_read_back(capsys, r
 
 
 def test_the_tuner_believes_trials_and_lets_them_tell_about_similar_hosts():
-    options = [(kind, plan) for kind in ("cnn/probe", "cnn/frozen", "gpt/tuned") for plan in ("first:conv", "last:mlp")]
+    kinds = ("cnn/probe", "cnn/tuned", "gpt/tuned")
+    options = [baselines.Option(kind, plan, 1.0) for kind in kinds for plan in ("first:conv", "last:mlp")]
     trials = [(option, task, lead) for task in range(40) for option, lead in ((0, 6.0), (1, -3.0))]
     means, spreads = baselines.beliefs(options, trials)
-    assert means[:2] == pytest.approx([6, -3], abs=0.4) and means[0] > means[2] > means[4] > 0
+    assert means[:2] == pytest.approx([6, -3], abs=0.4) and means[0] > means[2] > means[4] > -1
     assert spreads[0] < spreads[2] < spreads[4]
+    assert baselines.beliefs(options, [])[0] == [-1] * 6
+
+
+def test_the_large_gains_of_frozen_hosts_do_not_sway_the_tuner_about_others():
+    options = [baselines.Option(f"cnn/{start}", "first:conv", 1.0) for start in ("frozen", "scratch")]
+    trials = [(0, task, 60.0) for task in range(8)] + [(1, task, -0.8) for task in range(8, 16)]
+    means, _ = baselines.beliefs(options, trials)
+    assert means[0] > 40 and means[1] < 0
 
 
 def test_with_data_the_zoo_trains_its_image_hosts_on_that_data():
@@ -240,17 +237,11 @@ def test_with_data_the_zoo_trains_its_image_hosts_on_that_data():
         ("--host-kinds blind", "'blind' is not in this zoo"),
         ("--max-seeds 3", "thresholds are for BLUEPRINTS"),
         ("--policy schedule", "--policy lookup"),
-        ("--record r.gz --record-repeats 3", "multiple of --record-repeats"),
     ],
 )
 def test_flags_that_do_not_fit_the_zoo_are_refused(flags, cause, refused):
     assert cause in refused(baselines, SHORT, flags, tiny=False)
     assert not Path("runs").exists()
-
-
-def test_centring_takes_each_tasks_own_curve_off_its_rewards():
-    rewards = torch.tensor([[10.0, 1.0, 12.0, 3.0], [5.0, 0.0, 5.0, 4.0]])
-    assert iql.centred(rewards, torch.tensor([0, 1, 0, 1])).tolist() == [[-1, -1, 1, 1], [0, -2, 0, 2]]
 
 
 def test_without_a_critic_the_value_head_neither_learns_nor_counts():

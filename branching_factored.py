@@ -1,0 +1,578 @@
+"""A start for PPO from branching rollouts: measure what single actions gain, regress that, and clone the greedy rule.
+
+python branching_factored.py --env-id zoo
+
+Two episodes of one task that differ only in one action, and wait ever after, show what that action gained. Its rent is
+known in advance, so only the gain is learned, and one measurement serves at every price.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from esper_core import BLUEPRINTS, WAIT, Action, Episode, Op, State, UserError, derive_seed
+from esper_harness.cli import cli, experiment
+from esper_harness.env import task_id
+from esper_harness.evaluation import evaluate
+from esper_harness.identity import IDENTITY_BLUEPRINTS
+from esper_harness.observation import PRICED_FEATURES, has_identity_seeds, observe, rent_of_keeping
+from esper_harness.policy import AgentController, Normalizer, saved_agent
+from esper_harness.pool import Pool
+from esper_harness.recording import read_recording, write_recording
+from esper_harness.run import Run
+from esper_harness.settings import Count, Experiment, NotNegative, Positive, between, flag_names
+from esper_harness.vector import PADDING, Obs, Spec, encode, growth_spec
+
+__all__ = ["Agent", "Args", "main"]
+
+MASKED_LOGIT = -1e4  # finite, so that 0 * log(0) stays 0, in half precision too
+# As shares of the episode: how late a seed may be planted, and the ages at which it may be culled.
+LAST_PLANTING, FIRST_CULL, LAST_CULL = 0.6, 0.125, 0.25
+WORTH_TRYING = 0.7  # points
+WORST_PLANTING = -10.0  # points; a rare divergence would otherwise drown all that is known of its neighbours
+NOISE_POINTS = 3.0  # a measured gain's variance is taken to grow as this plus its expected size
+MEMBERS, MEMBER_WIDTH, FIT_STEPS, FIT_RATE = 8, 32, 300, 0.02
+CLONE_BATCH_SIZE, STEPS_PER_LOG, HELD_OUT_SHARE = 256, 100, 0.05
+JITTER = 0.3  # of each feature's spread
+# These say whether an action is considered at all, so they must stay true.
+EXACT_FEATURES = ("progress", "early_progress", "begun", "wholly_frozen", "failures", "age", "failure_penalty")
+
+
+@dataclass(slots=True)
+class Args(Experiment):
+    __doc__ = __doc__
+
+    episodes: Count = 3400
+    """stop exploring once this many different episodes have been played"""
+    num_envs: Annotated[int, between(1, 4096)] = 240
+    """a round's tasks times --branches; it is fastest when the workers divide the tasks"""
+    branches: Annotated[int, between(2, 64)] = 8
+    """the most episodes on one task"""
+    exploration: Positive = 0.6
+    """the noise on a predicted gain, in natural logarithms; it halves over the run"""
+    weight_decay: Positive = 40.0
+    """of the regression, against the sum of its squared errors"""
+
+    margin: NotNegative = 0.3
+    """points by which a planting's expected gain must exceed its rent"""
+    cull_margin: NotNegative = 1.0
+    """and by which a cull's saving must exceed its expected loss; it is wider, since a wrong cull loses much"""
+    clone_states: Count = 40_000
+    """played states, each at other prices, in which the agent imitates the regression"""
+    clone_steps: Count = 4000
+    """gradient steps of that"""
+    learning_rate: Positive = 3e-3
+    """Adam's learning rate for the agent; it falls linearly to 0"""
+    hidden_size: Annotated[int, between(1, 2048)] = 64
+    """the width of the agent's layers and memory"""
+
+    first_flags = ("episodes", "branches")  # --help lists them first
+    budget_flags = ("episodes",)  # a resumed run may raise them
+    free_flags = ("margin", "cull_margin", "clone_states", "clone_steps", "learning_rate", "hidden_size")
+
+    def idle_flags(self) -> Iterator[tuple[str, str]]:
+        yield from Experiment.idle_flags(self)
+        yield flag_names(self.alerts, "alert_entropy", "alert_lstm_saturation") + " alert_detail_updates", "without PPO"
+
+    def check(self) -> None:
+        Experiment.check(self)
+        if self.num_envs % self.branches:
+            raise UserError(f"--num-envs ({self.num_envs}) must be a multiple of --branches")
+
+
+def layer(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    linear = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(linear.weight, gain)
+    nn.init.zeros_(linear.bias)
+    return linear
+
+
+def pick(options: Tensor, index: Tensor) -> Tensor:
+    """From [steps, envs, choices, ...], the entry that `index` [steps, envs] names."""
+    return options.take_along_dim(index.reshape(*index.shape, *[1] * (options.ndim - 2)), 2).squeeze(2)
+
+
+def pool_slots(slots: Tensor, obs: Obs) -> Tensor:
+    """The mean and the maximum of [steps, envs, slots, hidden], over the slots that each host has."""
+    absent = obs.slots[..., :1] == PADDING
+    mean = slots.masked_fill(absent, 0.0).sum(2) / (~absent).sum(2)
+    return torch.cat([mean, slots.masked_fill(absent, -math.inf).amax(2)], -1)
+
+
+class Output(NamedTuple):
+    actions: Tensor  # [steps, envs, heads], as are the next four
+    in_use: Tensor  # 1 where the op uses the head; the next three are 0 where it does not
+    logprob: Tensor
+    entropy: Tensor
+    max_entropy: Tensor
+    value: Tensor  # [steps, envs]
+    memory: Tensor  # [layers, 2, envs, hidden], after the last step
+
+
+class Agent(nn.Module):
+    """Slots share their weights, and blueprints are scored from their features, so one agent fits any host."""
+
+    heads_used: Tensor
+
+    def __init__(self, spec: Spec, hidden_size: int = 64, lstm_layers: int = 1, checkpoint_lstm: bool = False) -> None:
+        super().__init__()
+        self.spec, self.checkpoint_lstm = spec, checkpoint_lstm
+        self.network = {"hidden_size": hidden_size, "lstm_layers": lstm_layers}
+        (scalars, slot, option), ops, width, embedding = spec.sizes, len(spec.heads_used), hidden_size, 8
+        self.register_buffer("heads_used", torch.tensor(spec.heads_used).float(), persistent=False)
+        self.normalizer = Normalizer(spec)
+        self.slot_encoder = nn.Sequential(layer(scalars + slot, width), nn.Tanh(), layer(width, width), nn.Tanh())
+        self.encoder = nn.Sequential(layer(scalars + 2 * width, width), nn.Tanh())
+        self.lstm = nn.ModuleList(nn.LSTMCell(width, width) for _ in range(lstm_layers))
+        for name, weight in self.lstm.named_parameters():
+            nn.init.orthogonal_(weight) if "weight" in name else nn.init.zeros_(weight)
+            if "bias_ih" in name:
+                nn.init.ones_(weight[width : 2 * width])  # the forget gate
+        self.norm = nn.LayerNorm(width)
+        self.blueprint_embedding = nn.Parameter(0.5 * torch.randn(len(spec.blueprints), embedding))
+        self.op_head = layer(width, ops, 0.01)
+        self.op_head.bias.data.copy_(torch.tensor(spec.op_prior))
+        self.slot_head = nn.Sequential(layer(2 * width, width), nn.Tanh(), layer(width, ops, 0.01))
+        self.blueprint_head = nn.Sequential(layer(2 * width, width), nn.Tanh(), layer(width, option + embedding, 0.01))
+        self.blend_head = layer(2 * width + option + embedding, spec.blends, 0.01)
+        self.value_head = nn.Sequential(layer(width, width), nn.Tanh(), layer(width, 1, 1.0))
+
+    def initial_memory(self, envs: int) -> Tensor:
+        return self.norm.weight.new_zeros(len(self.lstm), 2, envs, self.network["hidden_size"])
+
+    def remember(self, x: Tensor, memory: Tensor, start: Tensor) -> Tensor:
+        """One step of the stacked cells. `nn.LSTM` cannot reset inside a sequence, and breaks torch.compile."""
+        layers = []
+        for cell, (h, c) in zip(self.lstm, torch.where(start[:, None], 0.0, memory), strict=True):
+            x, c = cell(x, (h, c))
+            layers.append(torch.stack([x.float(), c.float()]))
+        return torch.stack(layers)
+
+    def forward(
+        self, obs: Obs, memory: Tensor, starts: Tensor, actions: Tensor | None = None, noise: Tensor | None = None
+    ) -> Output:
+        """Replay `actions`; or sample with Gumbel `noise`; or, with neither, take the likeliest choices."""
+        scalars = obs.scalars[:, :, None].expand(-1, -1, obs.slots.shape[2], -1)
+        slots = self.slot_encoder(torch.cat([scalars, obs.slots], -1))  # [steps, envs, slots, hidden]
+        x = self.encoder(torch.cat([obs.scalars, pool_slots(slots, obs)], -1))
+        if self.lstm:
+            outputs = []
+            for step, start in zip(x, starts, strict=True):
+                if self.checkpoint_lstm and torch.is_grad_enabled():
+                    memory = checkpoint(self.remember, step, memory, start, use_reentrant=False)
+                else:
+                    memory = self.remember(step, memory, start)
+                outputs.append(memory[-1, 0])
+            x = x + torch.stack(outputs)  # the skip lets the heads learn before the memory has
+        x = self.norm(x)
+        chosen: list[Tensor] = []
+        facts, legal = [], obs.legal  # for each head: the choice's log-probability, the entropy and its maximum
+
+        def choose(logits: Tensor) -> Tensor:
+            """The next head. `legal` narrows with each choice, so every whole action is legal."""
+            nonlocal legal
+            head, mask = len(chosen), legal.reshape(*logits.shape, -1).any(-1)
+            logp = logits.float().masked_fill(~mask, MASKED_LOGIT).log_softmax(-1)
+            scores = logp if noise is None else logp + noise[:, :, head, : logp.shape[-1]]
+            choice = scores.masked_fill(~mask, -math.inf).argmax(-1) if actions is None else actions[:, :, head]
+            chosen.append(choice)
+            facts.append(torch.stack([pick(logp, choice), -(logp.exp() * logp).sum(-1), mask.sum(-1).log()]))
+            legal = pick(legal, choice)
+            return choice
+
+        op = choose(self.op_head(x))
+        slots = torch.cat([x[:, :, None].expand_as(slots), slots], -1)
+        slot = choose(pick(self.slot_head(slots).transpose(2, 3), op))
+        place, options = pick(slots, slot), pick(obs.options, slot)
+        keys = torch.cat([options, self.blueprint_embedding.expand(*op.shape, -1, -1)], -1)  # [.., blueprints, key]
+        blueprint = choose((keys * self.blueprint_head(place)[:, :, None]).sum(-1))
+        choose(self.blend_head(torch.cat([place, pick(keys, blueprint)], -1)))
+        # Multiplied by zero, never skipped: the graph keeps one shape for compile, and every rank uses every weight.
+        in_use = self.heads_used[op]
+        logprob, entropy, max_entropy = torch.stack(facts, -1) * in_use
+        value = self.value_head(x).squeeze(-1).float()
+        return Output(torch.stack(chosen, -1), in_use, logprob, entropy, max_entropy, value, memory)
+
+
+# --------------------------------------------------------------------------------------------------- what can be done
+
+
+def rents(state: State, slots: int) -> Tensor:
+    """[ops, slots, blueprints]: what each planting costs and each cull saves. It is infinite for all other actions."""
+    table = torch.full((len(Op), slots, len(state.blueprints)), math.inf)
+    has_curve = state.epoch > 0 or state.trainable_share == 0  # one epoch says much about a host, and costs little
+    may_plant = has_curve and state.epoch <= LAST_PLANTING * state.epochs
+    for op, slot, blueprint, _ in state.legal:
+        offer, age = state.blueprints[blueprint], state.slots[slot].age
+        if op == Op.GERMINATE and may_plant and not offer.failure_penalty:
+            table[op, slot, blueprint] = offer.rent_points[slot]
+        elif op == Op.CULL and FIRST_CULL <= age / state.epochs <= LAST_CULL:
+            table[op, slot, blueprint] = -rent_of_keeping(state, slot)
+    return table
+
+
+def settle(state: State) -> Action:
+    """Wait, or keep a seed that is past its trial, which saves measuring it. That changes no weight."""
+    fossils = (a for a in state.legal if a.op == Op.FOSSILIZE and state.slots[a.slot].age >= LAST_CULL * state.epochs)
+    return next(fossils, WAIT)
+
+
+def moves(episode: Episode) -> tuple[tuple[int, Action], ...]:
+    """Its plantings and culls, each after its epoch."""
+    return tuple((epoch, a) for epoch, a in enumerate(episode.actions) if a.op in (Op.GERMINATE, Op.CULL))
+
+
+# ----------------------------------------------------------------------------------------------------- the regression
+
+
+class Examples(NamedTuple):
+    inputs: Tensor  # [examples, features]
+    gains: Tensor  # before rent
+    weights: Tensor
+    culls: Tensor  # True for a cull, and False for a planting
+
+
+def gain_inputs(spec: Spec, obs: Obs, choices: Tensor, supposed: bool = False) -> Tensor:
+    """[choices, features], from [choices, (state, op, slot, blueprint)]. Prices are left out."""
+    state, op, slot, blueprint = choices.T
+    parts = obs.scalars[state], obs.slots[state, slot], obs.options[state, slot, blueprint]
+    scalars, place, offer = (
+        x[:, [name not in PRICED_FEATURES for name in names]] for x, names in zip(parts, spec.features, strict=True)
+    )
+    seed = torch.cat([offer, F.one_hot(blueprint, len(spec.blueprints))], 1) * (op == Op.GERMINATE)[:, None]
+    return torch.cat([scalars, place, seed, torch.full((len(choices), 1), float(supposed))], 1)
+
+
+def examples(spec: Spec, episodes: Sequence[Episode]) -> Iterator[Examples]:
+    """Each episode's last move, against the episode that lacks it.
+
+    The gain is the lead in score plus the quoted rent, so it includes the refund for a seed that the end removes.
+    A planting also says what culling that seed would have lost, if a cull left no trace. Those examples are marked as
+    supposed, so that the regression learns from the real ones how much of a trace it leaves.
+    """
+
+    def example(state: State, action: Action, gain: float, weight: float, supposed: bool) -> Examples:
+        inputs = gain_inputs(spec, encode([state], observe, spec), torch.tensor([[0, *action[:3]]]), supposed)
+        return Examples(inputs, torch.tensor([gain]), torch.tensor([weight]), torch.tensor([action.op == Op.CULL]))
+
+    scores = {(episode.task, moves(episode)): episode.validation_score for episode in episodes}
+    for episode in filter(moves, episodes):
+        epoch, action = moves(episode)[-1]
+        state, cull = episode.states[epoch], Action(Op.CULL, action.slot)
+        lead = episode.validation_score - scores[episode.task, moves(episode)[:-1]]
+        gain = lead + float(rents(state, len(state.slots))[action[:3]])
+        if action.op == Op.GERMINATE:
+            gain = max(gain, WORST_PLANTING)
+            on_trial = [s for s in episode.states[epoch:-1] if rents(s, len(s.slots))[cull[:3]].isfinite()]
+            yield from (example(later, cull, -gain, 1 / len(on_trial), True) for later in on_trial)
+        yield example(state, action, gain, 1.0, False)
+
+
+class Ensemble(nn.Module):
+    """Small networks side by side. Gains run from tenths of a point to a hundred, so each predicts their asinh."""
+
+    def __init__(self, inputs: Tensor) -> None:
+        super().__init__()
+        self.mean, self.std = inputs.mean(0), inputs.std(0, correction=0).clamp(min=0.2)
+        self.first = nn.Parameter(0.3 * torch.randn(MEMBERS, len(self.mean), MEMBER_WIDTH) / math.sqrt(len(self.mean)))
+        self.last = nn.Parameter(0.3 * torch.randn(MEMBERS, MEMBER_WIDTH, 1) / math.sqrt(MEMBER_WIDTH))
+        self.first_bias = nn.Parameter(torch.zeros(MEMBERS, 1, MEMBER_WIDTH))
+        self.last_bias = nn.Parameter(torch.zeros(MEMBERS, 1))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """[members, examples]"""
+        hidden = F.silu(((inputs - self.mean) / self.std) @ self.first + self.first_bias)
+        return ((hidden @ self.last).squeeze(2) + self.last_bias).clamp(-6, 6)
+
+
+def fit(data: Examples, weight_decay: float) -> Ensemble:
+    """Each member weighs the examples in its own way, so that they disagree where there are few."""
+    ensemble = Ensemble(data.inputs)
+    weights = data.weights * torch.empty(MEMBERS, len(data.gains)).exponential_()
+    optimizer = torch.optim.Adam(ensemble.parameters())
+    for step in range(FIT_STEPS):
+        optimizer.param_groups[0]["lr"] = FIT_RATE * (1 - step / FIT_STEPS)
+        predicted = ensemble(data.inputs).sinh()
+        errors = (predicted - data.gains).square() / (NOISE_POINTS + predicted.detach().mean(0).abs())
+        penalty = ensemble.first.square().sum() + ensemble.last.square().sum()
+        loss = ((weights * errors).sum() / 2 + weight_decay * penalty) / data.weights.sum()
+        optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(ensemble.parameters(), 5.0)
+        optimizer.step()
+    return ensemble
+
+
+class Teacher:
+    """One regression for plantings and one for culls. Where it has no example yet, it expects no gain."""
+
+    def __init__(self, spec: Spec, data: Sequence[Examples], weight_decay: float) -> None:
+        self.spec, self.ensembles = spec, {}
+        for op in (Op.GERMINATE, Op.CULL):
+            if chosen := [example for example in data if bool(example.culls) == (op == Op.CULL)]:
+                self.ensembles[op] = fit(Examples(*map(torch.cat, zip(*chosen, strict=True))), weight_decay)
+
+    @torch.no_grad()
+    def beliefs(self, obs: Obs, costs: Tensor) -> Tensor:
+        """[members, states, ops, slots, blueprints]: the asinh of the gain of each action that has a finite cost."""
+        table, choices = torch.zeros(MEMBERS, *costs.shape), costs.isfinite().nonzero()
+        for op, ensemble in self.ensembles.items():
+            these = choices[choices[:, 1] == op]
+            table[:, *these.T] = ensemble(gain_inputs(self.spec, obs, these))
+        return table
+
+
+# ---------------------------------------------------------------------------------------------------------- exploring
+
+
+def best_action(profits: Tensor) -> Action | None:
+    """From [ops, slots, blueprints], the best one, if it may pay enough to be worth an episode."""
+    index = torch.unravel_index(profits.argmax(), profits.shape)
+    return Action(*map(int, index)) if profits[index] > WORTH_TRYING else None
+
+
+@dataclass(slots=True)
+class Trunk:
+    """One task's main line of play."""
+
+    followers: list[int]  # the environments that are still on it
+    first_epoch: int
+    noise: Tensor  # fixed, so that a poor action does not get a new chance in every epoch
+    tried: list[Action] = field(default_factory=list)
+
+
+class Explorer:
+    """Thompson sampling along a trunk. At each move one environment stays behind, and others may try other moves.
+
+    Whatever has left the trunk settles. So every episode has a partner that differs from it only by its last move.
+    """
+
+    def __init__(self, teacher: Teacher, tasks: int, noise: float) -> None:
+        self.teacher, self.tasks, self.noise = teacher, tasks, noise
+
+    def act(self, states: Sequence[State], trunks: Any) -> tuple[list[Action], Any]:
+        trunks = trunks or [self.begin(range(n, len(states), self.tasks), states[n]) for n in range(self.tasks)]
+        actions = list(map(settle, states))
+        for trunk in trunks:
+            state = states[trunk.followers[0]]
+            if len(trunk.followers) > 1 and state.epoch >= trunk.first_epoch:
+                for env, action in self.branch(trunk, state).items():
+                    actions[env] = action
+        return actions, trunks
+
+    def begin(self, envs: range, state: State) -> Trunk:
+        """Most trunks begin as soon as they may."""
+        delay = int(torch.empty(()).geometric_(0.7)) - 1
+        noise = torch.randn(len(Op), len(state.slots), len(state.blueprints))
+        return Trunk(list(envs), int(state.trainable_share > 0) + delay, noise)
+
+    def branch(self, trunk: Trunk, state: State) -> dict[int, Action]:
+        costs = rents(state, len(state.slots))
+        beliefs = self.teacher.beliefs(encode([state], observe, self.teacher.spec), costs[None])[:, 0]
+        # A gain is worth knowing for other prices too, so rents count less and savings more.
+        leeway = costs.abs().nan_to_num(posinf=0.0) / 2
+        move = best_action((beliefs.mean(0) + self.noise / 3 * trunk.noise).sinh() - costs + leeway / 2)
+        trunk.tried += [move] if move else []
+        chance = 0.3 if move or costs[Op.CULL].isfinite().any() else 0.03
+        sides = 2 if state.epoch == trunk.first_epoch else int(torch.rand(()) < chance)
+        actions = {}
+        for _ in range(min(sides, len(trunk.followers) - 1 - bool(move))):
+            sample = beliefs[torch.randint(MEMBERS, ())] + self.noise * torch.randn_like(costs)
+            profits = sample.sinh() - costs + leeway
+            for action in trunk.tried:
+                profits[action[:3]] = -math.inf
+            if side := best_action(profits):
+                trunk.tried.append(side)
+                actions[trunk.followers.pop()] = side
+        if move:
+            trunk.followers.pop()
+            actions |= dict.fromkeys(trunk.followers, move)
+        return actions
+
+
+def explore(args: Args, spec: Spec, run: Run, pool: Pool) -> tuple[list[Examples], list[Episode]]:
+    """Rounds of fitting and playing. Each round is a recording in the run folder, which a resumed run reads back."""
+    data: list[Examples] = []
+    played: list[Episode] = []
+    tasks = args.num_envs // args.branches
+    for number in itertools.count():
+        file = run.folder / f"branches/{number:04}.jsonl.gz"
+        if file.exists():
+            episodes = read_recording(file)
+        else:
+            torch.manual_seed(derive_seed(args.seed, number))
+            noise = args.exploration / (1 + len(played) / args.episodes)
+            explorer = Explorer(Teacher(spec, data, args.weight_decay), tasks, noise)
+            # In this order a task's branches share a worker, which plays their common part once.
+            numbers = [task_id("train", args.seed, number * tasks + n) for n in range(tasks)] * args.branches
+            episodes = list({(e.task, moves(e)): e for e in pool.play(explorer, numbers)}.values())
+            write_recording(file, episodes, run)
+            done = len(played) + len(episodes)
+            run.step = done * args.epochs
+            run.progress("exploring", done, args.episodes, f"{(number + 1) * tasks} tasks", len(played))
+            run.scalars({"charts/episodes_per_task": len(episodes) / tasks}, run.step)
+            run.save(run.checkpoint or {})  # with any controller that a smaller budget gave
+        data += examples(spec, episodes)
+        played += episodes
+        if len(played) >= args.episodes:
+            break
+    if not data or len({episode.task for episode in played}) < 2:
+        raise UserError("too little was explored to learn from; raise --episodes, --epochs or --exploration")
+    run.step = len(played) * args.epochs
+    return data, played
+
+
+# ------------------------------------------------------------------------------------------------------------ cloning
+
+
+class Lessons(NamedTuple):
+    obs: Obs  # [states, ...], not normalised
+    costs: Tensor  # [states, ops, slots, blueprints]
+    defaults: Tensor  # [states, heads]: the action where nothing pays
+
+    def take(self, index: Tensor) -> "Lessons":
+        return Lessons(self.obs.apply(lambda x: x[index]), self.costs[index], self.defaults[index])
+
+
+def repriced(state: State, size_factor: float, compute_factor: float) -> State:
+    """The same moment, with each price multiplied."""
+
+    def rent(whole: float, compute: float) -> float:
+        return size_factor * (whole - compute) + compute_factor * compute
+
+    offers = [
+        replace(
+            offer,
+            rent_points=tuple(map(rent, offer.rent_points, offer.compute_rent_points)),
+            compute_rent_points=tuple(compute_factor * points for points in offer.compute_rent_points),
+        )
+        for offer in state.blueprints
+    ]
+    return replace(
+        state,
+        prices=(size_factor * state.prices[0], compute_factor * state.prices[1]),
+        rent_points=rent(state.rent_points, state.compute_rent_points),
+        compute_rent_points=compute_factor * state.compute_rent_points,
+        blueprints=tuple(offers),
+    )
+
+
+def draw_lessons(spec: Spec, episodes: Sequence[Episode], count: int, slots: int) -> Lessons:
+    """Early states, where most is decided, are drawn most. Each price is 0, or from a third to three times its own."""
+    epochs = torch.multinomial(1 / torch.arange(2, 2 + len(episodes[0].actions)), count, replacement=True)
+    factors = 3 ** (2 * torch.rand(count, 2) - 1) * (torch.rand(count, 2) > 0.15)
+    draws = zip(torch.randint(len(episodes), (count,)).tolist(), epochs.tolist(), factors.tolist(), strict=True)
+    observations, costs, defaults = [], [], []
+    for number, epoch, pair in draws:
+        state = repriced(episodes[number].states[epoch], *pair)
+        observations.append(encode([state], observe, spec, slots))
+        costs.append(rents(state, slots))
+        defaults.append(settle(state))
+    return Lessons(Obs(*map(torch.cat, zip(*observations, strict=True))), torch.stack(costs), torch.tensor(defaults))
+
+
+def jitter_sizes(spec: Spec, obs: Obs) -> list[Tensor]:
+    sizes = []
+    for x, names in zip(obs[:3], spec.features, strict=True):
+        movable = torch.tensor([name not in PRICED_FEATURES + EXACT_FEATURES for name in names])
+        sizes.append(JITTER * movable * x[x[..., 0] != PADDING].std(0, correction=0))
+    return sizes
+
+
+def jittered(obs: Obs, sizes: Sequence[Tensor]) -> Obs:
+    """The teacher can judge states that were never played, and so the agent learns its rule, not its few tasks."""
+    scalars, slots, options = (
+        x.where(x == PADDING, x + size * torch.randn_like(x)) for x, size in zip(obs[:3], sizes, strict=True)
+    )
+    return Obs(scalars, slots, options, obs.legal)
+
+
+def advise(teacher: Teacher, lessons: Lessons, args: Args) -> tuple[Tensor, Tensor]:
+    """The teacher's actions, [states, heads], and the profit that it expects of each, [states, ops, slots, blueprints].
+
+    Where room is short, it prefers a seed that leaves some for others.
+    """
+    profits = teacher.beliefs(lessons.obs, lessons.costs).sinh().mean(0) - lessons.costs
+    profits[:, Op.GERMINATE] -= args.margin
+    profits[:, Op.CULL] -= args.cull_margin
+    room_taken = lessons.obs.options[..., teacher.spec.features[2].index("offer_share_of_room")].clamp(min=0)
+    appeals = profits.clone()
+    appeals[:, Op.GERMINATE] /= 1 + 2 * room_taken
+    best, index = appeals.flatten(1).max(1)
+    actions = torch.stack([*torch.unravel_index(index, profits.shape[1:]), torch.zeros_like(index)], 1)
+    return torch.where(best[:, None] > 0, actions, lessons.defaults), profits
+
+
+def expected_profit(profits: Tensor, actions: Tensor) -> Tensor:
+    """[states]. An action that the teacher does not consider counts as none."""
+    return profits[torch.arange(len(actions)), *actions.T[:3]].nan_to_num(neginf=0.0)
+
+
+def with_silent_memory(agent: Agent) -> Agent:
+    """The same policy, with an LSTM whose output is zero until PPO finds a use for it."""
+    width = agent.network["hidden_size"]
+    recurrent = Agent(agent.spec, width)
+    recurrent.load_state_dict(agent.state_dict(), strict=False)
+    for weight in recurrent.lstm.parameters():
+        nn.init.zeros_(weight[2 * width : 3 * width])  # what the input gate lets in
+    return recurrent
+
+
+def clone(args: Args, teacher: Teacher, episodes: Sequence[Episode], run: Run) -> Agent:
+    slots, tasks = max(len(e.states[0].slots) for e in episodes), sorted({episode.task for episode in episodes})
+    split = tasks[int((1 - HELD_OUT_SHARE) * len(tasks))]
+    seen, unseen = [e for e in episodes if e.task < split], [e for e in episodes if e.task >= split]
+    lessons = draw_lessons(teacher.spec, seen, args.clone_states, slots)
+    held_out = draw_lessons(teacher.spec, unseen, math.ceil(HELD_OUT_SHARE * args.clone_states), slots)
+    agent, sizes = Agent(teacher.spec, args.hidden_size, lstm_layers=0), jitter_sizes(teacher.spec, lessons.obs)
+    agent.normalizer.update(agent.normalizer.moments(lessons.obs))
+    optimizer = torch.optim.Adam(agent.parameters(), eps=1e-5, fused=True)
+
+    def play(obs: Obs, actions: Tensor | None = None) -> Output:
+        seen, starts = agent.normalizer(obs).apply(lambda x: x[None]), torch.ones(1, len(obs.legal), dtype=torch.bool)
+        return agent(seen, agent.initial_memory(len(obs.legal)), starts, None if actions is None else actions[None])
+
+    for step in range(args.clone_steps):
+        optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - step / args.clone_steps)
+        batch = lessons.take(torch.randint(args.clone_states, (CLONE_BATCH_SIZE,)))
+        batch = batch._replace(obs=jittered(batch.obs, sizes))
+        loss = -play(batch.obs, advise(teacher, batch, args)[0]).logprob.sum(-1).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(agent.parameters(), 1.0)
+        optimizer.step()
+        if (step + 1) % STEPS_PER_LOG == 0 or step + 1 == args.clone_steps:
+            run.scalars({"losses/policy_loss": loss.item()}, run.step + step + 1)
+            run.progress("cloning", step + 1, args.clone_steps, f"loss {loss.item():.2f}")
+    advice, profits = advise(teacher, held_out, args)
+    own, best = (expected_profit(profits, actions).mean() for actions in (play(held_out.obs).actions[0], advice))
+    run.say(f"In held-out states the teacher expects {own:.3f} points of the agent's move, and {best:.3f} of its own")
+    return with_silent_memory(agent)
+
+
+def main(args: Args) -> None:
+    """A task of your own keeps its blueprints, if those are seeds that start as the identity."""
+    own = getattr(args.make_task(), "blueprints", BLUEPRINTS)
+
+    def vet(state: State) -> None:
+        if not has_identity_seeds(state):
+            raise UserError("this script cannot learn seeds named cnn.* or transformer.*, which do not join at once")
+
+    with experiment(args, __file__, IDENTITY_BLUEPRINTS if own is BLUEPRINTS else own, vet) as (run, pool):
+        spec = growth_spec(pool.sample_state, observe)
+        data, episodes = explore(args, spec, run, pool)
+        torch.manual_seed(derive_seed(args.seed))
+        agent = clone(args, Teacher(spec, data, args.weight_decay), episodes, run)
+        run.save(saved_agent(agent))
+        evaluate(AgentController(Agent, saved_agent(agent), observe), run, pool, flat_line_until=run.step)
+
+
+if __name__ == "__main__":
+    cli(Args, main)
