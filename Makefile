@@ -12,16 +12,15 @@ $(VENV)/installed: requirements.txt pyproject.toml
 	$(BIN)/python -m pip install --quiet -e ".[dev]"
 	touch $@
 
-# Pass flags through ARGS, as in: make run ARGS="--env-id fashion-mnist"
+# With no ARGS, PPO trains on the zoo from the shipped clone. With them it is the plain script, as in:
+# make run ARGS="--env-id fashion-mnist"
+run: ARGS ?= --env-id zoo --init-from zoo-clone --no-critic --reward-mode sparse --num-envs 48 --total-timesteps 2304 \
+	--learning-rate 0.0002 --ent-coef 0 --clip-coef 0.2 --target-kl 0.01 --update-epochs 2 --seed 201 --eval-episodes 96
 run: setup
 	$(BIN)/python ppo_lstm_factored.py $(ARGS)
 
-demo: DEMO := runs/demo-$(shell date +%s)
 demo: setup
-	$(BIN)/python ppo_lstm_factored.py --eval-only shapes --eval-episodes 12 --exp-name pretrained --run-dir $(DEMO)/pretrained
-	$(BIN)/python heuristic_baseline.py --eval-episodes 12 --exp-name heuristic --run-dir $(DEMO)/heuristic
-	$(BIN)/python compare_runs.py $(DEMO)/pretrained $(DEMO)/heuristic --reference heuristic \
-		--csv $(DEMO)/comparison.csv --figure $(DEMO)/timeline.png
+	$(BIN)/python benchmarks/demo.py $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest -n 2 $(ARGS)

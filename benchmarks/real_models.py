@@ -1,127 +1,85 @@
-"""Growth on two frozen pretrained models, beside LoRA. It needs: pip install timm transformers peft
+"""Growth on real models, beside what people would use instead.
 
-python benchmarks/real_models.py --cifar10 cifar10_folder --text tinyshakespeare.txt
+pip install timm transformers peft gromo scikit-learn
+python benchmarks/real_models.py --text tinyshakespeare.txt
 
 Each run is kept in --file, so the same command continues.
 """
 
+import copy
 import json
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import peft
-import timm
+import real_rows
 import torch
 import torch.nn.functional as F
-import transformers
-from torch import Tensor, nn
+from gromo.containers.growing_mlp import GrowingMLP
+from gromo.utils.training_utils import compute_statistics, evaluate_model
+from real_rows import Row
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
-from esper_core import Batch, UserError, count_params
+from esper_core import Batch, UserError, count_params, random_stream
+from esper_harness.builtin_tasks import nearest, rate_share
 from esper_harness.checkpoint import find_checkpoint
 from esper_harness.cli import cli
-from esper_harness.data import Data, prepare_data
 from esper_harness.files import digest, write_atomic
+from esper_harness.flops import flop_counter
 from esper_harness.grower import Grower
+from esper_harness.growth import Measurement
 from esper_harness.identity import IDENTITY_BLUEPRINTS, IDENTITY_RULES
 from esper_harness.machine import Machine
-from esper_harness.readers import ImageOptions
+from esper_harness.settings import check_writable
 from esper_harness.stats import estimate
 from heuristic_baseline import Recipes
 from ppo_lstm_factored import load_controller
 
-LORA_RANK, LORA_RATES = 4, (1e-3, 3e-3, 1e-2)
-Result = dict[str, Any]
+RowName = Literal["resnet-cifar10", "distilgpt2", "resnet-fashion", "resnet-tuned", "mlp", "cnn", "diabetes"]
+LORA_RANK = 4
+RATES = {"lr": (1e-3, 3e-3, 1e-2), "lora_lr": (1e-3, 3e-3, 1e-2), "body_lr": (1e-4, 3e-4, 1e-3)}
+GROMO_BATCHES, GROMO_SCALES = 64, (0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 1.0, 1.5, 2.0, 3.0)
+Result = dict[str, float]
 
 
 @dataclass(slots=True)
 class Args:
     __doc__ = __doc__
 
-    rows: tuple[Literal["resnet", "distilgpt2"], ...] = ("resnet", "distilgpt2")
-    """which models"""
+    rows: tuple[RowName, ...] = get_args(RowName)
+    """which models; the first two were in view during development"""
     cifar10: Path | None = None
     """CIFAR-10's batches or class folders (default: download it)"""
+    fashion_mnist: Path | None = None
+    """the folder of IDX files (default: download them)"""
     text: Path | None = None
     """Tiny Shakespeare"""
-    controllers: tuple[str, ...] = ("general",)
-    """each a pretrained controller, a checkpoint, or a fixed plan such as all:low_rank"""
-    lora: bool = True
-    """also train LoRA, at the rate that is best on validation data for the first seed"""
+    controller: str = "general"
+    """a pretrained controller, a checkpoint, or a fixed plan such as all:low_rank"""
+    peers: bool = True
+    """also train what growth is compared with"""
     seeds: tuple[int, ...] = (1, 2, 3)
-    """each draws its own training samples and new weights; distilgpt2 takes only the first"""
-    split: Literal["val", "test"] = "val"
-    """what the table reports"""
+    """each draws its own samples and new weights; the first also chooses rates, and is distilgpt2's only one"""
+    split: Literal["val", "test"] = "test"
+    """what the table reports; every choice is made on validation data"""
     file: Path = Path("runs/real_models.json")
     """keeps every finished run"""
 
 
-class ResNet:
-    """An ImageNet ResNet-18 in eval mode, with a new head, on 1,024 images of CIFAR-10."""
-
-    metric, head_lr, images, steps, batch_size, held_out = "accuracy", 3e-3, 1024, 128, 32, 5000
-
-    def __init__(self, args: Args) -> None:
-        self.data = Data(prepare_data("cifar10", args.cifar10, ImageOptions(32, 3), 0), torch.device("cpu"))
-
-    def model(self) -> nn.Module:
-        model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=len(self.data.classes))
-        model.requires_grad_(False).eval().fc.requires_grad_(True)
-        return model
-
-    def lora(self, model: nn.Module) -> dict[str, Any]:
-        return {"target_modules": [name for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d)]}
-
-    def batches(self, split: str) -> list[Batch]:
-        chosen = torch.randperm(self.data.count(split))
-        if split != "train":
-            return list(self.data.batches(split, chosen[: self.held_out], 128, channels_last=False))
-        passes = [chosen[torch.randperm(self.images)] for _ in range(self.steps * self.batch_size // self.images)]
-        return list(self.data.batches(split, torch.cat(passes), self.batch_size, channels_last=False))
-
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return F.cross_entropy(model(batch[0]), batch[1])
-
-    def measure(self, model: nn.Module, batches: Sequence[Batch]) -> float:
-        return 100 * torch.cat([model(x).argmax(1) == y for x, y in batches]).float().mean().item()
-
-
-class DistilGpt2:
-    """Wholly frozen, on Tiny Shakespeare. Higher is better, so its metric is the negative loss."""
-
-    metric, head_lr, context, steps, batch_size, held_out = "-loss", 0.0, 32, 64, 4, 128
-
-    def __init__(self, args: Args) -> None:
-        if args.text is None:
-            raise UserError("--text: distilgpt2 needs Tiny Shakespeare; or name the other --rows")
-        tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-        tokens = torch.tensor(tokenizer(args.text.read_text("utf-8-sig"), verbose=False)["input_ids"])
-        windows = tokens.unfold(0, self.context, self.context)
-        parts = windows.tensor_split([len(windows) * 18 // 20, len(windows) * 19 // 20])
-        self.windows = dict(zip(("train", "val", "test"), parts, strict=True))
-
-    def model(self) -> nn.Module:
-        return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").requires_grad_(False).eval()
-
-    def lora(self, model: nn.Module) -> dict[str, Any]:
-        return {"target_modules": ["c_attn"], "fan_in_fan_out": True}  # peft's own choice for GPT-2
-
-    def batches(self, split: str) -> list[Batch]:
-        count, windows = self.steps * self.batch_size if split == "train" else self.held_out, self.windows[split]
-        chosen = windows[torch.randperm(len(windows))[:count]]
-        return [{"input_ids": x, "labels": x} for x in chosen.split(self.batch_size)]
-
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return model(**batch).loss
-
-    def measure(self, model: nn.Module, batches: Sequence[Batch]) -> float:
-        return -fmean(self.loss(model, batch).item() for batch in batches)
-
-
-Row = ResNet | DistilGpt2
+@dataclass(frozen=True, slots=True)
+class Method:
+    width: int
+    steps: int
+    lr: float = 0.0  # of all that is not frozen
+    body_lr: float = 0.0  # of the rest
+    lora_lr: float = 0.0
+    gromo_width: int = 0  # to grow to
+    controller: str = ""
 
 
 def add_lora(row: Row, model: nn.Module) -> list[nn.Parameter]:
@@ -134,76 +92,209 @@ def add_lora(row: Row, model: nn.Module) -> list[nn.Parameter]:
     return added
 
 
-def make_grower(row: Row, model: nn.Module, optimizer: Any, validation: list[Batch], name: str, seed: int) -> Grower:
-    """With the default prices and seed rate, and no more room than LoRA takes."""
-    room = sum(p.numel() for p in add_lora(row, row.model()))
-    rules = replace(IDENTITY_RULES, max_growth=1 + room / count_params(model))
+def optimizer_groups(row: Row, model: nn.Module, method: Method) -> list[dict[str, Any]]:
+    head, body = ([p for p in model.parameters() if p.requires_grad == trains] for trains in (True, False))
+    groups = [{"params": head, "lr": method.lr}] if head else []
+    if method.body_lr:
+        groups.append({"params": [p.requires_grad_() for p in body], "lr": method.body_lr})
+    if method.lora_lr:
+        groups.append({"params": add_lora(row, model), "lr": method.lora_lr})
+    return groups
+
+
+def for_gromo(row: Row, model: nn.Module, width: int) -> nn.Module:
+    """The same network with the same weights."""
+    growing = GrowingMLP(row.side**2, len(row.data.classes), width, 2, nn.ReLU(), device=torch.device("cpu"))
+    for ours, theirs in zip(growing.parameters(), model.parameters(), strict=True):
+        ours.data.copy_(theirs)
+    return growing
+
+
+def grow_with_gromo(row: Row, model: Any, width: int, stages_left: int) -> None:
+    """In each hidden layer, gromo's optimal neurons and weight update, scaled by a line search on training data."""
+    x, y = map(torch.cat, zip(*row.training_batches(GROMO_BATCHES), strict=True))
+    loader = torch.utils.data.DataLoader([(x, y)], batch_size=None)  # type: ignore[arg-type, var-annotated]
+
+    def loss_at(scale: float) -> float:
+        model.set_scaling_factor(scale)
+        return evaluate_model(model, loader, F.cross_entropy, use_extended_model=True)[0]
+
+    for index, layer in enumerate(model.layers[:-1]):
+        if neurons := -(-(width - layer.out_features) // stages_left):
+            model.set_growing_layers(index=index)
+            compute_statistics(model, loader, nn.CrossEntropyLoss(reduction="sum"))
+            model.compute_optimal_updates(maximum_added_neurons=neurons)
+            model.reset_computation()
+            model.dummy_select_update()
+            model.set_scaling_factor(min(GROMO_SCALES, key=loss_at))
+            model.apply_change()
+    model.zero_grad()
+
+
+class CountingGrower(Grower):
+    measuring_flops = 0
+
+    def measure(self, fossils: bool = True) -> Measurement:
+        with FlopCounterMode(display=False) as counter:
+            measured = super().measure(fossils)
+        self.measuring_flops += counter.get_total_flops()
+        return measured
+
+
+def grower_options(row: Row, method: Method, seed: int) -> dict[str, Any]:
+    """The default prices and seed rate. Beside LoRA, no more room than that takes."""
+    rules, name = IDENTITY_RULES, method.controller
+    if "LoRA" in row.peers:
+        model = row.model(row.width)
+        host_params = count_params(model)
+        rules = replace(rules, max_growth=1 + sum(p.numel() for p in add_lora(row, model)) / host_params)
     controller = Recipes({"other": name}) if ":" in name else load_controller(name)
-    options: dict[str, Any] = {"steps": row.steps, "blueprints": IDENTITY_BLUEPRINTS, "rules": rules, "seed": seed}
-    return Grower(model, optimizer, validation, controller=controller, **options)
+    return dict(controller=controller, steps=row.steps, blueprints=IDENTITY_BLUEPRINTS, rules=rules, seed=seed)
 
 
-def train(row: Row, seed: int, lora_lr: float = 0.0, controller: str = "") -> Result:
+def step_flops(row: Row, model: nn.Module) -> int:
+    """Of one batch, on a copy. With nothing to train, that is a forward pass."""
+    with random_stream(0):
+        model, batch = copy.deepcopy(model), next(iter(row.training_batches(1)))
+        with flop_counter() as counter:
+            if (loss := row.loss(model, batch)).requires_grad:
+                loss.backward()
+    return counter.get_total_flops()
+
+
+def train(row: Row, method: Method, seed: int) -> Result:
+    """One plain loop for every method. With one seed, all get the same data."""
+    options = grower_options(row, method, seed) if method.controller else {}
     torch.manual_seed(seed)
-    model = row.model()
-    training, validation, test = map(row.batches, ("train", "val", "test"))
-    host_params, head = count_params(model), [p for p in model.parameters() if p.requires_grad]
-    groups = [{"params": head, "lr": row.head_lr}] if head else []
-    if lora_lr:
-        groups.append({"params": add_lora(row, model), "lr": lora_lr})
-    optimizer = torch.optim.AdamW(groups) if groups else None
-    decay = optimizer and torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(1.0, (1 - n / row.steps) / 0.4))
+    validation, test = map(row.held_out_batches, ("val", "test"))
+    training: Sequence[Batch] = row.training_batches(method.steps)
+    torch.manual_seed(seed)
+    model = row.model(method.width)
+    model = for_gromo(row, model, method.width) if method.gromo_width else model
+    groups = optimizer_groups(row, model, method)
+    optimizer, rates = torch.optim.AdamW(groups) if groups else None, [group["lr"] for group in groups]
+    stages = [method.steps * n // 16 for n in range(1, 9)] if method.gromo_width else []
+    costs, measuring_flops = {0: step_flops(row, model)}, 0  # from each step on; and in all
+
     started = time.perf_counter()
-    grower = make_grower(row, model, optimizer, validation, controller, seed) if controller else None
-    for batch in training if optimizer or grower else ():
+    grower = CountingGrower(model, optimizer, validation, **options) if options else None
+    for step, batch in enumerate(training if optimizer or grower else ()):
+        if step in stages and count_params(model) < count_params(row.model(method.gromo_width)):
+            with FlopCounterMode(display=False) as counter:  # four stages, and more if it finds too few neurons
+                grow_with_gromo(row, model, method.gromo_width, max(1, 4 - stages.index(step)))
+            measuring_flops += counter.get_total_flops()
+            optimizer, costs[step] = torch.optim.AdamW(model.parameters()), step_flops(row, model)
         loss = row.loss(model, batch)
         loss.backward()
         if grower:
             grower.step(loss)
-        if optimizer and decay:
+        if optimizer:
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * rate_share(step / method.steps)
             optimizer.step()
             optimizer.zero_grad()
-            decay.step()
-    result = {"seconds": time.perf_counter() - started, "added": count_params(model) - host_params}
+    seconds = time.perf_counter() - started
+
+    flops = float(sum(costs[max(first for first in costs if first <= step)] for step in range(method.steps)))
     if grower:
+        flops *= grower.state.train_flops / grower.state.twin_flops
+        measuring_flops = grower.measuring_flops
         print(grower.report(), flush=True)
     with torch.no_grad():
-        return result | {"val": row.measure(model, validation), "test": row.measure(model, test)}
+        metrics = {"val": row.measure(model.eval(), validation), "test": row.measure(model, test)}
+    spent = {"flops": flops, "all_flops": flops + measuring_flops, "seconds": seconds}
+    return metrics | spent | {"params": count_params(model)}
 
 
-def run_row(args: Args, name: str, remembered: Callable[[str, Callable[[], Result]], Result]) -> None:
-    row, seeds = (ResNet(args), args.seeds) if name == "resnet" else (DistilGpt2(args), args.seeds[:1])
+class Comparison:
+    def __init__(self, args: Args) -> None:
+        self.args = args
+        self.known: dict[str, Result] = json.loads(args.file.read_bytes()) if args.file.exists() else {}
 
-    def run(seed: int, lora_lr: float = 0.0, controller: str = "") -> Result:
-        weights = digest(find_checkpoint(controller).read_bytes()) if controller and ":" not in controller else ""
-        key = f"{name} {seed} {lora_lr} {weights or controller}"
-        return remembered(key, lambda: train(row, seed, lora_lr, controller))
+    def run(self, row: Row, method: Method, seed: int) -> Result:
+        named = asdict(method)
+        if method.controller and ":" not in method.controller:
+            named["controller"] = digest(find_checkpoint(method.controller).read_bytes())
+        key = json.dumps([row.model.__qualname__, row.fingerprint, seed, named])
+        if key not in self.known:
+            self.known[key] = train(row, method, seed)
+            write_atomic(self.args.file, json.dumps(self.known, indent=1))
+        return self.known[key]
 
-    methods = {"no growth": [run(seed) for seed in seeds]}
-    methods |= {controller: [run(seed, controller=controller) for seed in seeds] for controller in args.controllers}
-    if args.lora:
-        rate = max(LORA_RATES, key=lambda rate: run(seeds[0], rate)["val"])
-        methods[f"LoRA at {rate:g}"] = [run(seed, rate) for seed in seeds]
-    print(f"\n{name}: {row.metric} on {args.split} data")
+    def best_rate(self, row: Row, method: Method, name: str) -> dict[str, Any]:
+        """By the first seed's validation metric."""
+        changes: list[dict[str, Any]] = [{name: rate} for rate in RATES[name]]
+        return max(changes, key=lambda change: self.run(row, replace(method, **change), self.args.seeds[0])["val"])
+
+    def methods(self, row: Row) -> dict[str, list[Result]]:
+        """Growth takes the rates that are best without it."""
+        seeds, plain = self.args.seeds[: row.most_seeds], Method(row.width, row.steps)
+        plain = replace(plain, **self.best_rate(row, plain, "lr"))
+        if row.tunes_body:
+            plain = replace(plain, **self.best_rate(row, plain, "body_lr"))
+        twins = [self.run(row, plain, seed) for seed in seeds]
+        grown = [self.run(row, replace(plain, controller=self.args.controller), seed) for seed in seeds]
+
+        def size(width: int) -> int:
+            return count_params(row.model(width))
+
+        def peer(name: str, twin: Result, own: Result) -> Method:
+            """It gets what growth took with this seed."""
+            if name == "trained longer":
+                return replace(plain, steps=round(row.steps * own["all_flops"] / twin["flops"]))
+            if name in ("widened", "gromo"):
+                width = nearest(range(row.width, 8 * row.width), size, round(own["params"]))
+                return replace(plain, width=width) if name == "widened" else replace(plain, gromo_width=width)
+            return plain
+
+        results = {"no growth": twins, f"`{self.args.controller}`": grown}
+        for name in row.peers if self.args.peers else ():
+            methods = [peer(name, twin, own) for twin, own in zip(twins, grown, strict=True)]
+            flag = {"LoRA": "lora_lr", "full fine-tuning": "body_lr"}.get(name, "lr")
+            rate, pairs = self.best_rate(row, methods[0], flag), zip(methods, seeds, strict=True)
+            results[f"{name}, at {rate[flag]:g}"] = [self.run(row, replace(m, **rate), seed) for m, seed in pairs]
+        return results
+
+
+def table_lines(name: str, row: Row, methods: dict[str, list[Result]], split: str) -> list[str]:
+    def mean(results: list[Result], column: str) -> float:
+        return fmean(result[column] for result in results)
+
+    twins, lines = methods["no growth"], []
     for method, results in methods.items():
-        metrics, plain = ([result[args.split] for result in side] for side in (results, methods["no growth"]))
-        added, seconds = (fmean(result[column] for result in results) for column in ("added", "seconds"))
-        by_seed = ", ".join(f"{metric:.3f}" for metric in metrics)
-        print(f"{method}: {by_seed}; gain {estimate(metrics, plain)}; {added:,.0f} parameters; {seconds:.0f} s")
+        cells = (
+            f"`{name}`: {row.metric}" if results is twins else "",
+            method,
+            ", ".join(f"{result[split]:.{row.digits}f}" for result in results),
+            "" if results is twins else str(estimate(*([r[split] for r in side] for side in (results, twins)))),
+            f"{mean(results, 'params') - mean(twins, 'params'):,.0f}",
+            ", ".join(f"{mean(results, column) / mean(twins, 'flops'):.1f}" for column in ("flops", "all_flops")),
+            f"{mean(results, 'seconds'):.1f}",
+        )
+        lines.append(f"| {' | '.join(cells)} |")
+    return lines
 
 
 def main(args: Args) -> None:
+    if "distilgpt2" in args.rows and not (args.text and args.text.is_file()):
+        raise UserError("--text: distilgpt2 needs the file of Tiny Shakespeare; or name the other --rows")
+    check_writable("--file", args.file)
     Machine().claim_process()
-    known = json.loads(args.file.read_bytes()) if args.file.exists() else {}
-
-    def remembered(key: str, compute: Callable[[], Result]) -> Result:
-        if key not in known:
-            known[key] = compute()
-            write_atomic(args.file, json.dumps(known, indent=1))
-        return known[key]
-
-    for name in args.rows:
-        run_row(args, name, remembered)
+    cifar10, fashion = ("cifar10", args.cifar10), ("fashion-mnist", args.fashion_mnist)
+    makers: dict[str, Callable[[], Row]] = {
+        "resnet-cifar10": lambda: real_rows.FrozenResNet(*cifar10),
+        "distilgpt2": lambda: real_rows.DistilGpt2(args.text or Path()),
+        "resnet-fashion": lambda: real_rows.FrozenResNet(*fashion),
+        "resnet-tuned": lambda: real_rows.TunedResNet(*cifar10),
+        "mlp": lambda: real_rows.PixelMlp(*fashion),
+        "cnn": lambda: real_rows.Cnn(*cifar10),
+        "diabetes": real_rows.Diabetes,
+    }
+    rows, comparison = {name: makers[name]() for name in args.rows}, Comparison(args)  # bad data shows at once
+    lines = [f"| Row | Method | By seed ({args.split}) | Gain | Added parameters | FLOPs | Seconds |", "|---" * 7 + "|"]
+    for name, row in rows.items():
+        lines += table_lines(name, row, comparison.methods(row), args.split)
+    print("\n".join(lines))
 
 
 if __name__ == "__main__":
