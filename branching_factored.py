@@ -17,14 +17,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from esper_core import BLUEPRINTS, WAIT, Action, Episode, Op, State, UserError, derive_seed
+from esper_core import BLUEPRINTS, WAIT, Action, Op, State, UserError, derive_seed
 from esper_harness.cli import cli, experiment
 from esper_harness.env import task_id
 from esper_harness.evaluation import evaluate
 from esper_harness.identity import IDENTITY_BLUEPRINTS
 from esper_harness.observation import PRICED_FEATURES, has_identity_seeds, observe, rent_of_keeping
 from esper_harness.policy import AgentController, Normalizer, saved_agent
-from esper_harness.pool import Pool
+from esper_harness.pool import Episode, Pool
 from esper_harness.recording import read_recording, write_recording
 from esper_harness.run import Run
 from esper_harness.settings import Count, Experiment, NotNegative, Positive, between, flag_names

@@ -64,7 +64,7 @@ class Args:
     peers: bool = True
     """also train what growth is compared with"""
     seeds: tuple[int, ...] = (1, 2, 3)
-    """each draws its own samples and new weights; the first also chooses rates, and is distilgpt2's only one"""
+    """each draws its own samples and new weights; distilgpt2 takes only the first"""
     split: Literal["val", "test"] = "test"
     """what the table reports; every choice is made on validation data"""
     file: Path = Path("runs/real_models.json")
@@ -221,19 +221,23 @@ class Comparison:
             write_atomic(self.args.file, json.dumps(self.known, indent=1))
         return self.known[key]
 
-    def best_rate(self, row: Row, method: Method, name: str) -> dict[str, Any]:
-        """By the first seed's validation metric."""
+    def runs(self, row: Row, methods: Sequence[Method]) -> list[Result]:
+        """A method for each seed."""
+        return [self.run(row, method, seed) for method, seed in zip(methods, self.args.seeds, strict=False)]
+
+    def at_best_rate(self, row: Row, methods: Sequence[Method], name: str) -> list[Method]:
+        """By the mean validation metric, since a high rate can suit one seed and ruin another."""
         changes: list[dict[str, Any]] = [{name: rate} for rate in RATES[name]]
-        return max(changes, key=lambda change: self.run(row, replace(method, **change), self.args.seeds[0])["val"])
+        candidates = [[replace(method, **change) for method in methods] for change in changes]
+        return max(candidates, key=lambda tried: fmean(result["val"] for result in self.runs(row, tried)))
 
     def methods(self, row: Row) -> dict[str, list[Result]]:
         """Growth takes the rates that are best without it."""
-        seeds, plain = self.args.seeds[: row.most_seeds], Method(row.width, row.steps)
-        plain = replace(plain, **self.best_rate(row, plain, "lr"))
+        plains = self.at_best_rate(row, [Method(row.width, row.steps)] * len(self.args.seeds[: row.most_seeds]), "lr")
         if row.tunes_body:
-            plain = replace(plain, **self.best_rate(row, plain, "body_lr"))
-        twins = [self.run(row, plain, seed) for seed in seeds]
-        grown = [self.run(row, replace(plain, controller=self.args.controller), seed) for seed in seeds]
+            plains = self.at_best_rate(row, plains, "body_lr")
+        plain, twins = plains[0], self.runs(row, plains)
+        grown = self.runs(row, [replace(method, controller=self.args.controller) for method in plains])
 
         def size(width: int) -> int:
             return count_params(row.model(width))
@@ -251,8 +255,8 @@ class Comparison:
         for name in row.peers if self.args.peers else ():
             methods = [peer(name, twin, own) for twin, own in zip(twins, grown, strict=True)]
             flag = {"LoRA": "lora_lr", "full fine-tuning": "body_lr"}.get(name, "lr")
-            rate, pairs = self.best_rate(row, methods[0], flag), zip(methods, seeds, strict=True)
-            results[f"{name}, at {rate[flag]:g}"] = [self.run(row, replace(m, **rate), seed) for m, seed in pairs]
+            methods = self.at_best_rate(row, methods, flag)
+            results[f"{name}, at {getattr(methods[0], flag):g}"] = self.runs(row, methods)
         return results
 
 

@@ -395,10 +395,10 @@ def test_with_steps_a_bounded_sample_is_measured_from_all_over_sorted_data(optio
 
 
 def test_sentences_of_any_length_are_sampled_by_their_labels():
-    batches = [{"x": torch.zeros(50, length, 3), "labels": torch.zeros(50, length).long()} for length in (64, 70, 64)]
+    batches = [{"x": torch.zeros(50, length, 3), "labels": torch.zeros(50, length).long()} for length in (16, 20, 16)]
     host = Given()
     measured = Grower(host, torch.optim.SGD(host.parameters()), batches, steps=16, slots=["body"]).validation
-    assert sum(len(batch["x"]) for batch in measured) == 64 and {b["labels"].shape[1] for b in measured} == {64, 70}
+    assert sum(len(batch["x"]) for batch in measured) == 64 and {b["labels"].shape[1] for b in measured} == {16, 20}
 
 
 @pytest.mark.parametrize("epochs_before", [0, 1])
