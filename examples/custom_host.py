@@ -1,6 +1,6 @@
 """An ordinary model that underfits: it mixes channels at each pixel, and never looks at the neighbours.
 
-python ppo_lstm_factored.py --eval-only general --host examples/custom_host.py:build
+python ppo_lstm_factored.py --eval-only fashion-mnist --host examples/custom_host.py:build
 """
 
 import torch.nn.functional as F

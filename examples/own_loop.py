@@ -26,7 +26,7 @@ def main() -> None:
     model, epochs = build(num_classes=10), 16
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
-    grower = Grower(model, optimizer, val_loader, epochs, load_controller("general"))  # 3
+    grower = Grower(model, optimizer, val_loader, epochs, load_controller("fashion-mnist"))  # 3
     for _ in range(epochs):
         for x, y in train_loader:
             loss = F.cross_entropy(model(x + 0.1 * torch.randn_like(x)), y, label_smoothing=0.05)

@@ -67,7 +67,7 @@ def example(name, monkeypatch, *flags):
 def test_the_own_loop_example_grows_with_five_added_lines(monkeypatch, capsys):
     example("own_loop.py", monkeypatch)
     last = capsys.readouterr().out.splitlines()[-1]
-    assert last.startswith("epoch 16") and "identity." in last
+    assert last.startswith("epoch 16") and "cnn." in last
     source = (ROOT / "examples/own_loop.py").read_text().splitlines()
     assert sum("grower" in line or "load_controller" in line for line in source) == 5
 
