@@ -8,7 +8,8 @@ known in advance, so only the gain is learned, and one measurement serves at eve
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple
 
@@ -204,11 +205,15 @@ class Agent(nn.Module):
 # --------------------------------------------------------------------------------------------------- what can be done
 
 
+def first_planting(state: State) -> int:
+    """A host that trains is watched for one epoch, which says much about it and costs little."""
+    return int(state.trainable_share > 0)
+
+
 def rents(state: State, slots: int) -> Tensor:
     """[ops, slots, blueprints]: what each planting costs and each cull saves. It is infinite for all other actions."""
     table = torch.full((len(Op), slots, len(state.blueprints)), math.inf)
-    has_curve = state.epoch > 0 or state.trainable_share == 0  # one epoch says much about a host, and costs little
-    may_plant = has_curve and state.epoch <= LAST_PLANTING * state.epochs
+    may_plant = first_planting(state) <= state.epoch <= LAST_PLANTING * state.epochs
     for op, slot, blueprint, _ in state.legal:
         offer, age = state.blueprints[blueprint], state.slots[slot].age
         if op == Op.GERMINATE and may_plant and not offer.failure_penalty:
@@ -232,11 +237,13 @@ def moves(episode: Episode) -> tuple[tuple[int, Action], ...]:
 # ----------------------------------------------------------------------------------------------------- the regression
 
 
-class Examples(NamedTuple):
-    inputs: Tensor  # [examples, features]
-    gains: Tensor  # before rent
-    weights: Tensor
-    culls: Tensor  # True for a cull, and False for a planting
+class Example(NamedTuple):
+    inputs: Tensor  # [1, features]
+    gain: float  # before rent
+    weight: float
+
+
+Examples = Mapping[int, Sequence[Example]]  # by op
 
 
 def gain_inputs(spec: Spec, obs: Obs, choices: Tensor, supposed: bool = False) -> Tensor:
@@ -250,17 +257,17 @@ def gain_inputs(spec: Spec, obs: Obs, choices: Tensor, supposed: bool = False) -
     return torch.cat([scalars, place, seed, torch.full((len(choices), 1), float(supposed))], 1)
 
 
-def examples(spec: Spec, episodes: Sequence[Episode]) -> Iterator[Examples]:
-    """Each episode's last move, against the episode that lacks it.
+def examples(spec: Spec, episodes: Sequence[Episode]) -> Iterator[tuple[int, Example]]:
+    """Each episode's last move, after its op, against the episode that lacks it.
 
     The gain is the lead in score plus the quoted rent, so it includes the refund for a seed that the end removes.
     A planting also says what culling that seed would have lost, if a cull left no trace. Those examples are marked as
     supposed, so that the regression learns from the real ones how much of a trace it leaves.
     """
 
-    def example(state: State, action: Action, gain: float, weight: float, supposed: bool) -> Examples:
+    def example(state: State, action: Action, gain: float, weight: float, supposed: bool) -> tuple[int, Example]:
         inputs = gain_inputs(spec, encode([state], observe, spec), torch.tensor([[0, *action[:3]]]), supposed)
-        return Examples(inputs, torch.tensor([gain]), torch.tensor([weight]), torch.tensor([action.op == Op.CULL]))
+        return action.op, Example(inputs, gain, weight)
 
     scores = {(episode.task, moves(episode)): episode.validation_score for episode in episodes}
     for episode in filter(moves, episodes):
@@ -292,17 +299,19 @@ class Ensemble(nn.Module):
         return ((hidden @ self.last).squeeze(2) + self.last_bias).clamp(-6, 6)
 
 
-def fit(data: Examples, weight_decay: float) -> Ensemble:
+def fit(data: Sequence[Example], weight_decay: float) -> Ensemble:
     """Each member weighs the examples in its own way, so that they disagree where there are few."""
-    ensemble = Ensemble(data.inputs)
-    weights = data.weights * torch.empty(MEMBERS, len(data.gains)).exponential_()
+    inputs = torch.cat([example.inputs for example in data])
+    gains, weights = torch.tensor([(example.gain, example.weight) for example in data]).T.contiguous()
+    ensemble = Ensemble(inputs)
+    own_weights = weights * torch.empty(MEMBERS, len(data)).exponential_()
     optimizer = torch.optim.Adam(ensemble.parameters())
     for step in range(FIT_STEPS):
         optimizer.param_groups[0]["lr"] = FIT_RATE * (1 - step / FIT_STEPS)
-        predicted = ensemble(data.inputs).sinh()
-        errors = (predicted - data.gains).square() / (NOISE_POINTS + predicted.detach().mean(0).abs())
+        predicted = ensemble(inputs).sinh()
+        errors = (predicted - gains).square() / (NOISE_POINTS + predicted.detach().mean(0).abs())
         penalty = ensemble.first.square().sum() + ensemble.last.square().sum()
-        loss = ((weights * errors).sum() / 2 + weight_decay * penalty) / data.weights.sum()
+        loss = ((own_weights * errors).sum() / 2 + weight_decay * penalty) / weights.sum()
         optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(ensemble.parameters(), 5.0)
@@ -313,11 +322,8 @@ def fit(data: Examples, weight_decay: float) -> Ensemble:
 class Teacher:
     """One regression for plantings and one for culls. Where it has no example yet, it expects no gain."""
 
-    def __init__(self, spec: Spec, data: Sequence[Examples], weight_decay: float) -> None:
-        self.spec, self.ensembles = spec, {}
-        for op in (Op.GERMINATE, Op.CULL):
-            if chosen := [example for example in data if bool(example.culls) == (op == Op.CULL)]:
-                self.ensembles[op] = fit(Examples(*map(torch.cat, zip(*chosen, strict=True))), weight_decay)
+    def __init__(self, spec: Spec, data: Examples, weight_decay: float) -> None:
+        self.spec, self.ensembles = spec, {op: fit(data[op], weight_decay) for op in sorted(data)}
 
     @torch.no_grad()
     def beliefs(self, obs: Obs, costs: Tensor) -> Tensor:
@@ -371,7 +377,7 @@ class Explorer:
         """Most trunks begin as soon as they may."""
         delay = int(torch.empty(()).geometric_(0.7)) - 1
         noise = torch.randn(len(Op), len(state.slots), len(state.blueprints))
-        return Trunk(list(envs), int(state.trainable_share > 0) + delay, noise)
+        return Trunk(list(envs), first_planting(state) + delay, noise)
 
     def branch(self, trunk: Trunk, state: State) -> dict[int, Action]:
         costs = rents(state, len(state.slots))
@@ -397,9 +403,9 @@ class Explorer:
         return actions
 
 
-def explore(args: Args, spec: Spec, run: Run, pool: Pool) -> tuple[list[Examples], list[Episode]]:
+def explore(args: Args, spec: Spec, run: Run, pool: Pool) -> tuple[Examples, list[Episode]]:
     """Rounds of fitting and playing. Each round is a recording in the run folder, which a resumed run reads back."""
-    data: list[Examples] = []
+    data: dict[int, list[Example]] = defaultdict(list)
     played: list[Episode] = []
     tasks = args.num_envs // args.branches
     for number in itertools.count():
@@ -419,7 +425,8 @@ def explore(args: Args, spec: Spec, run: Run, pool: Pool) -> tuple[list[Examples
             run.progress("exploring", done, args.episodes, f"{(number + 1) * tasks} tasks", len(played))
             run.scalars({"charts/episodes_per_task": len(episodes) / tasks}, run.step)
             run.save(run.checkpoint or {})  # with any controller that a smaller budget gave
-        data += examples(spec, episodes)
+        for op, example in examples(spec, episodes):
+            data[op].append(example)
         played += episodes
         if len(played) >= args.episodes:
             break

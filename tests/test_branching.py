@@ -41,7 +41,7 @@ def plant_once(state, otherwise=WAIT):
 def explored(tasks=3, branches=5):
     pool = Pool(setup(), tasks * branches, 0)
     spec = growth_spec(pool.sample_state, observe)
-    explorer = branching.Explorer(branching.Teacher(spec, [], 1.0), tasks, noise=3.0)
+    explorer = branching.Explorer(branching.Teacher(spec, {}, 1.0), tasks, noise=3.0)
     return spec, pool.play(explorer, [task_id("tuning", 0, n) for n in range(tasks)] * branches)
 
 
@@ -58,7 +58,7 @@ def test_every_explored_episode_has_a_partner_that_lacks_only_its_last_move():
                 rent = episode.states[epoch].blueprints[action.blueprint].rent_points[action.slot]
                 expected.append(max(episode.validation_score - partner.validation_score + rent, -10))
     data = list(branching.examples(spec, list(different.values())))
-    assert [float(example.gains) for example in data if not example.culls] == pytest.approx(expected, abs=1e-4)
+    assert [example.gain for op, example in data if op == Op.GERMINATE] == pytest.approx(expected, abs=1e-4)
 
 
 def test_settling_makes_fossils_and_changes_no_result():
@@ -87,9 +87,10 @@ def test_the_teacher_plants_the_seed_that_gains_while_its_rent_is_lower():
     choices = branching.rents(state, len(state.slots))[None].isfinite().nonzero()
     inputs, data = branching.gain_inputs(spec, encode([state], observe, spec), choices), []
     for row, choice in zip(inputs, choices.tolist(), strict=True):
-        gain = torch.tensor([8.0 if choice[1:] == list(good[:3]) else 0.0])
-        data.append(branching.Examples(row[None], gain, torch.ones(1), torch.tensor([False])))
-    teacher, rent = branching.Teacher(spec, data, 0.01), state.blueprints[good.blueprint].rent_points[good.slot]
+        gain = 8.0 if choice[1:] == list(good[:3]) else 0.0
+        data.append(branching.Example(row[None], gain, 1.0))
+    teacher = branching.Teacher(spec, {Op.GERMINATE: data}, 0.01)
+    rent = state.blueprints[good.blueprint].rent_points[good.slot]
     for points, expected in ((4, good), (12, WAIT)):
         priced = branching.repriced(state, points / rent, points / rent)
         costs = branching.rents(priced, len(state.slots))[None]
