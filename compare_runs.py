@@ -139,8 +139,9 @@ def summarise(groups: Groups, reference: str) -> list[dict[str, Any]]:
             if label != reference:
                 estimates["difference"] = estimate(scores, column(groups[reference], "score")[:, tasks])
             for name, _ in CONTROLS:
-                if (values := column(members, name)).size:
-                    estimates[name] = estimate(values[:, tasks])
+                if having := [result for result in members if name in result.rows[0]]:
+                    control, grown = column(having, name)[:, tasks], column(having, "score")[:, tasks]
+                    estimates |= {name: estimate(control), f"{name}_difference": estimate(control - grown)}
             for name in ("accuracy", "final_params", "train_flops", "inference_flops"):
                 row[name] = column(members, name)[:, tasks].mean()
             row["by_seed"] = " ".join(
@@ -163,7 +164,8 @@ def to_text(table: Sequence[dict[str, Any]], reference: str) -> str:
                 f"{row['final_params']:>11,.0f}{row['train_flops'] / 1e9:>14.2f}  {row['by_seed']}"
             )
             if kind == "all" and "scratch_score" in row:
-                lines += [f"{'':<{width}}{row[name]!s:<25}control: {text}" for name, text in CONTROLS if name in row]
+                for name, text in (control for control in CONTROLS if control[0] in row):
+                    lines.append(f"{'':<{width}}{row[name]!s:<25}{row[name + '_difference']!s:<25}control: {text}")
     return "\n".join(lines)
 
 

@@ -22,6 +22,7 @@ import torch.nn.functional as F
 from gromo.containers.growing_mlp import GrowingMLP
 from gromo.utils.training_utils import compute_statistics, evaluate_model
 from real_rows import Row
+from results import markdown
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -132,6 +133,8 @@ def grow_with_gromo(row: Row, model: Any, width: int, stages_left: int) -> None:
 
 
 class CountingGrower(Grower):
+    """`flop_counter` would swap kernels, and so distort the time. This one misses 1% of distilgpt2's FLOPs."""
+
     measuring_flops = 0
 
     def measure(self, fossils: bool = True) -> Measurement:
@@ -174,12 +177,13 @@ def train(row: Row, method: Method, seed: int) -> Result:
     groups = optimizer_groups(row, model, method)
     optimizer, rates = torch.optim.AdamW(groups) if groups else None, [group["lr"] for group in groups]
     stages = [method.steps * n // 16 for n in range(1, 9)] if method.gromo_width else []
+    gromo_params = count_params(row.model(method.gromo_width)) if method.gromo_width else 0
     costs, measuring_flops = {0: step_flops(row, model)}, 0  # from each step on; and in all
 
     started = time.perf_counter()
     grower = CountingGrower(model, optimizer, validation, **options) if options else None
     for step, batch in enumerate(training if optimizer or grower else ()):
-        if step in stages and count_params(model) < count_params(row.model(method.gromo_width)):
+        if step in stages and count_params(model) < gromo_params:
             with FlopCounterMode(display=False) as counter:  # four stages, and more if it finds too few neurons
                 grow_with_gromo(row, model, method.gromo_width, max(1, 4 - stages.index(step)))
             measuring_flops += counter.get_total_flops()
@@ -260,11 +264,12 @@ class Comparison:
         return results
 
 
-def table_lines(name: str, row: Row, methods: dict[str, list[Result]], split: str) -> list[str]:
+def table_lines(name: str, row: Row, methods: dict[str, list[Result]], split: str) -> list[Sequence[str]]:
     def mean(results: list[Result], column: str) -> float:
         return fmean(result[column] for result in results)
 
-    twins, lines = methods["no growth"], []
+    twins = methods["no growth"]
+    lines: list[Sequence[str]] = []
     for method, results in methods.items():
         cells = (
             f"`{name}`: {row.metric}" if results is twins else "",
@@ -275,7 +280,7 @@ def table_lines(name: str, row: Row, methods: dict[str, list[Result]], split: st
             ", ".join(f"{mean(results, column) / mean(twins, 'flops'):.1f}" for column in ("flops", "all_flops")),
             f"{mean(results, 'seconds'):.1f}",
         )
-        lines.append(f"| {' | '.join(cells)} |")
+        lines.append(cells)
     return lines
 
 
@@ -295,10 +300,11 @@ def main(args: Args) -> None:
         "diabetes": real_rows.Diabetes,
     }
     rows, comparison = {name: makers[name]() for name in args.rows}, Comparison(args)  # bad data shows at once
-    lines = [f"| Row | Method | By seed ({args.split}) | Gain | Added parameters | FLOPs | Seconds |", "|---" * 7 + "|"]
+    head = "Row", "Method", f"By seed ({args.split})", "Gain", "Added parameters", "FLOPs", "Seconds"
+    lines: list[Sequence[str]] = [head]
     for name, row in rows.items():
         lines += table_lines(name, row, comparison.methods(row), args.split)
-    print("\n".join(lines))
+    print(markdown(lines))
 
 
 if __name__ == "__main__":

@@ -11,9 +11,11 @@ import re
 import shlex
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 
 import compare_runs
 from esper_core import UserError
@@ -39,7 +41,11 @@ ZOO_EPISODES = 4000
 SHIPPED = {  # by study: each pretrained controller's run
     "headline": {"fashion-mnist": "ppo/1"},
     "shapes": {"shapes": "ppo"},
-    "zoo": {"general": "ppo/101", "zoo-clone": "start/1"},
+    "zoo": {"general": "trained_ppo/101", "zoo-clone": "trained_start/1"},
+}
+SHIPPED_PARAMS = {  # by study: the runs whose params.json is kept, for --params-from
+    "headline": {f"tuned_{policy}": policy for policy in TUNED},
+    "zoo": {f"tuned_zoo_{policy}": f"trained_{policy}" for policy in TUNED[:2]},
 }
 Row = Mapping[str, str]
 
@@ -67,6 +73,7 @@ class Study:
     flags: str  # of every run
     reference: str
     runs: Mapping[str, str]  # "name" or "name/seed" -> script and flags
+    training: Mapping[str, str] = field(default_factory=dict)  # likewise; these come first, and are not scored
 
 
 def data(path: Path | None) -> str:
@@ -75,20 +82,23 @@ def data(path: Path | None) -> str:
 
 def zoo_studies(args: Args) -> dict[str, Study]:
     """The two on real data need its files."""
-    folder, learned, trained = shlex.quote(str(args.runs / "zoo")), {}, {}
-    starts = {f"start/{seed}": BRANCHING for seed in SEEDS}
+    folder, training, runs = shlex.quote(str(args.runs / "zoo")), {}, {}
     for seed in SEEDS:
-        name = f"ppo/{100 + seed}"  # with its start's seed, it would play the same tasks again
-        learned[name] = f"{PPO} {ZOO_PPO} --init-from {folder}/start/{seed}" + " --controls" * (seed == 1)
-        trained[name] = f"{PPO} --eval-only {folder}/{name}"
-    policies, everywhere = TUNED[:2], {"everywhere": f"{BASELINE} --policy everywhere"}
-    tuning = {name: f"{BASELINE} --policy {name} --tune-episodes {ZOO_EPISODES} --num-envs 96" for name in policies}
-    tuned = {name: f"{BASELINE} --policy {name} --params-from {folder}/{name}" for name in policies}
-    fresh, runs = "--env-id zoo --eval-seed 9091", starts | learned | tuning | everywhere
-    found = {"zoo": Study(f"{fresh} --eval-episodes 300", "heuristic", runs)}
+        start, learned = f"trained_start/{seed}", f"trained_ppo/{100 + seed}"  # one seed would give both the same tasks
+        training |= {start: BRANCHING, learned: f"{PPO} {ZOO_PPO} --init-from {folder}/{start}"}
+        runs[f"ppo/{seed}"] = f"{PPO} --eval-only {folder}/{learned}"
+    for policy in TUNED[:2]:
+        training[f"trained_{policy}"] = f"{BASELINE} --policy {policy} --tune-episodes {ZOO_EPISODES} --num-envs 96"
+        runs[policy] = f"{BASELINE} --policy {policy} --params-from {folder}/trained_{policy}"
+    runs["everywhere"] = f"{BASELINE} --policy everywhere"
+    more = {"ppo/1": f"{runs['ppo/1']} --controls"}
+    more |= {f"start/{seed}": f"{PPO} --eval-only {folder}/trained_start/{seed}" for seed in SEEDS}
+    fresh = "--env-id zoo --eval-seed 9091"
+    training = {name: f"{words} --env-id zoo --eval-episodes 0" for name, words in training.items()}
+    found = {"zoo": Study(f"{fresh} --eval-episodes 300 --num-envs 60", "ppo", runs | more, training)}
     for name, path in (("zoo_fashion", args.fashion_mnist), ("zoo_cifar10", args.cifar10)):
         if path:
-            found[name] = Study(f"{fresh} {data(path)} --eval-episodes 72", "heuristic", trained | tuned | everywhere)
+            found[name] = Study(f"{fresh} {data(path)} --eval-episodes 60 --num-envs 60", "ppo", runs)
     return found
 
 
@@ -155,15 +165,14 @@ def studies(args: Args) -> dict[str, Study]:
     } | zoo_studies(args)
 
 
-def command(study: Study, run: str, folder: Path) -> list[str]:
-    name, _, seed = run.partition("/")
-    flags = f"{study.runs[run]} {study.flags} --exp-name {name} --seed {seed or 1} --resume auto"
-    return [*shlex.split(flags), "--run-dir", str(folder / run)]
-
-
-def commands_left(study: Study, folder: Path) -> list[list[str]]:
-    """Each ends with its run folder."""
-    return [command(study, run, folder) for run in study.runs if not (folder / run / "eval.csv").exists()]
+def commands(study: Study, folder: Path) -> dict[Path, list[str]]:
+    """By run folder."""
+    found = {}
+    for run, words in {**study.training, **{run: f"{own} {study.flags}" for run, own in study.runs.items()}}.items():
+        name, _, seed = run.partition("/")
+        flags = shlex.split(f"{words} --exp-name {name} --seed {seed or 1} --resume auto")
+        found[folder / run] = [*flags, "--run-dir", str(folder / run)]
+    return found
 
 
 def interval(row: Row, column: str) -> str:
@@ -173,7 +182,19 @@ def interval(row: Row, column: str) -> str:
 
 
 def markdown(lines: Sequence[Sequence[str]]) -> str:
-    return "".join(f"| {' | '.join(line)} |\n" for line in (lines[0], ["---"] * len(lines[0]), *lines[1:]))
+    """The first line is the head. A column with nothing under it is left out."""
+    head, *body = zip(*(column for column in zip(*lines, strict=True) if any(column[1:])), strict=True)
+    return "".join(f"| {' | '.join(line)} |\n" for line in (head, ["---"] * len(head), *body))
+
+
+def scores_by_start(rows: Sequence[Row]) -> list[list[str]]:
+    scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        if start := row["kind"].partition("/")[2]:
+            scores[row["group"]][start] += [float(row["score"])] * int(row["tasks"])
+    head = ["Controller", *(f"`{start}` ({len(tasks)})" for start, tasks in sorted(scores["ppo"].items()))]
+    body = [[f"`{group}`", *(f"{fmean(own[start]):+.2f}" for start in sorted(own))] for group, own in scores.items()]
+    return [head, *body]
 
 
 def tables(name: str, reference: str, rows: Sequence[Row]) -> dict[str, str]:
@@ -184,13 +205,13 @@ def tables(name: str, reference: str, rows: Sequence[Row]) -> dict[str, str]:
         size = f"{float(row['accuracy']):.1f}", f"{float(row['final_params']):,.0f}"
         seeds = row["by_seed"].replace(" ", ", ").replace(":", ": ") if row["seeds"] != "1" else ""
         main.append([f"`{row['group']}`", interval(row, "score"), interval(row, "difference"), *size, seeds])
-    if not any(line[-1] for line in main[1:]):
-        main = [line[:-1] for line in main]
-    if name not in ("headline", "zoo"):
-        return {name: markdown(main)}
-    (learned,) = (row for row in overall if row["group"] == "ppo")
-    controls = [["Control", "Score"], *([text, interval(learned, column)] for column, text in CONTROLS)]
-    return {name: markdown(main), f"{name}_controls": markdown(controls)}
+    found = {name: main}
+    for row in (row for row in overall if row.get("scratch_score")):
+        controls = [[text, interval(row, column), interval(row, f"{column}_difference")] for column, text in CONTROLS]
+        found[f"{name}_controls"] = [["Control", "Score", "Less growth"], *controls]
+    if name == "zoo":
+        found["zoo_starts"] = scores_by_start(rows)
+    return {marker: markdown(lines) for marker, lines in found.items()}
 
 
 def with_table(page: str, marker: str, table: str) -> str:
@@ -213,9 +234,8 @@ def publish(name: str, study: Study, folder: Path) -> None:
     for shipped, run in SHIPPED.get(name, {}).items():
         controller = {key: value for key, value in load_checkpoint(folder / run).items() if key in AGENT_KEYS}
         save_checkpoint(ROOT / f"pretrained/{shipped}.pt", controller)
-    if name == "headline":
-        for policy in TUNED:  # for --params-from
-            write_atomic(summary.parent / f"tuned_{policy}/params.json", (folder / policy / "params.json").read_bytes())
+    for shipped, run in SHIPPED_PARAMS.get(name, {}).items():
+        write_atomic(summary.parent / shipped / "params.json", (folder / run / "params.json").read_bytes())
 
 
 def main(args: Args) -> None:
@@ -226,10 +246,14 @@ def main(args: Args) -> None:
     if "text" in chosen and args.text is None:
         raise UserError("--text: the text study needs Tiny Shakespeare; or name the other --studies")
     for name, study in chosen.items():
-        for words in commands_left(study, args.runs / name):
+        for folder, words in commands(study, args.runs / name).items():
+            if (folder / "finished").exists():
+                continue
             print(f"python -m {shlex.join(words)}", flush=True)
-            if not args.dry_run and (status := subprocess.run([sys.executable, "-m", *words]).returncode):
-                raise RunFailure(f"{words[-1]} ended with status {status}")
+            if not args.dry_run:
+                if status := subprocess.run([sys.executable, "-m", *words]).returncode:
+                    raise RunFailure(f"{folder} ended with status {status}")
+                (folder / "finished").touch()
         if not args.dry_run:
             publish(name, study, args.runs / name)
 

@@ -30,7 +30,7 @@ def test_the_reference_loop_plays_the_same_episodes_as_esper():
 def test_every_study_is_made_of_valid_commands(results):
     for study in results.studies(results.Args(text=Path("a.txt"), cifar10=Path("c"), fashion_mnist=Path("f"))).values():
         assert study.reference in {run.partition("/")[0] for run in study.runs}
-        for script, *flags in results.commands_left(study, Path("runs")):
+        for script, *flags in results.commands(study, Path("runs")).values():
             parse(importlib.import_module(script).Args, flags).check()
 
 

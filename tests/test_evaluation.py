@@ -119,6 +119,16 @@ def test_compare_runs_groups_by_settings_pairs_tasks_and_draws(capsys, refused):
         assert cause in refused(compare_runs, "a", name, tiny=False)
 
 
+def test_a_control_is_paired_with_the_seeds_that_ran_it():
+    run(baselines, PLAN, "--explore 0.5 --exp-name noisy --controls --run-dir b")
+    run(baselines, PLAN, "--explore 0.5 --exp-name noisy --seed 2 --run-dir c")
+    run(compare_runs, "b c", tiny=False)
+    (noisy,) = (row for row in rows(".", "comparison.csv") if row["group"] == "noisy")
+    expected = np.mean([row["wider_score"] - row["score"] for row in numbers("b")])
+    assert float(noisy["wider_score_difference"]) == pytest.approx(expected, abs=1e-4)
+    assert float(noisy["wider_score"]) - float(noisy["score"]) != pytest.approx(expected, abs=1e-4)
+
+
 def test_evaluations_of_several_checkpoints_under_one_name_are_seeds_of_one_group():
     for seed, checkpoint in enumerate(("shapes", "fashion-mnist")):
         run(ppo, f"--eval-only {checkpoint} --exp-name learned --seed {seed} --run-dir {seed}")
