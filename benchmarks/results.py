@@ -91,14 +91,15 @@ def zoo_studies(args: Args) -> dict[str, Study]:
         training[f"trained_{policy}"] = f"{BASELINE} --policy {policy} --tune-episodes {ZOO_EPISODES} --num-envs 96"
         runs[policy] = f"{BASELINE} --policy {policy} --params-from {folder}/trained_{policy}"
     runs["everywhere"] = f"{BASELINE} --policy everywhere"
-    more = {"ppo/1": f"{runs['ppo/1']} --controls"}
-    more |= {f"start/{seed}": f"{PPO} --eval-only {folder}/trained_start/{seed}" for seed in SEEDS}
-    fresh = "--env-id zoo --eval-seed 9091"
+    fresh = "--env-id zoo --eval-seed 9091 --num-envs 60"
     training = {name: f"{words} --env-id zoo --eval-episodes 0" for name, words in training.items()}
-    found = {"zoo": Study(f"{fresh} --eval-episodes 300 --num-envs 60", "ppo", runs | more, training)}
+    found = {
+        "zoo": Study(f"{fresh} --eval-episodes 300", "ppo", runs, training),
+        "zoo_peers": Study(f"{fresh} --eval-episodes 120 --controls", "ppo", {"ppo/1": runs["ppo/1"]}),
+    }
     for name, path in (("zoo_fashion", args.fashion_mnist), ("zoo_cifar10", args.cifar10)):
         if path:
-            found[name] = Study(f"{fresh} {data(path)} --eval-episodes 60 --num-envs 60", "ppo", runs)
+            found[name] = Study(f"{fresh} {data(path)} --eval-episodes 60", "ppo", runs)
     return found
 
 
