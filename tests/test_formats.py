@@ -160,16 +160,12 @@ def test_parameters_are_checked_against_their_flags_types_and_choices(refused, p
     assert cause in refused(baselines, "--params-from . --policy", policy)
 
 
-@pytest.mark.parametrize("policy", ["heuristic", "lookup", "schedule"])
-def test_the_published_parameters_pass_that_check(policy):
-    run(
-        baselines,
-        "--eval-episodes 0 --run-dir run --policy",
-        policy,
-        "--params-from",
-        ROOT / f"benchmarks/results/tuned_{policy}",
-    )
-    assert Path("run/params.json").read_text() == (ROOT / f"benchmarks/results/tuned_{policy}/params.json").read_text()
+@pytest.mark.usefixtures("brief_zoo")
+@pytest.mark.parametrize("folder", sorted(ROOT.glob("benchmarks/results/tuned_*")), ids=lambda folder: folder.name)
+def test_the_published_parameters_pass_that_check(folder):
+    flags = "--eval-episodes 0 --run-dir run --policy", folder.name.rpartition("_")[2], "--params-from", folder
+    run(baselines, *flags, *["--env-id zoo"] * ("zoo" in folder.name), tiny="zoo" not in folder.name)
+    assert json.loads(Path("run/params.json").read_bytes()) == json.loads((folder / "params.json").read_bytes())
 
 
 @pytest.mark.parametrize(
