@@ -40,11 +40,12 @@ def test_the_manual_trains_the_general_controller_as_the_study_does(results):
 
 def test_the_tables_in_the_docs_are_the_stored_results(results):
     expected = {}
-    for name, study in results.studies(results.Args()).items():
+    for name, study in results.studies(results.Args(cifar10=Path("c"), fashion_mnist=Path("f"))).items():
         if (file := ROOT / f"benchmarks/results/{name}.csv").exists():
             expected |= results.tables(name, study.reference, list(csv.DictReader(file.read_text().splitlines())))
     shown = [pair for page in PAGES for pair in re.findall(r"(?s)<!-- (\w+) -->\n(.*?)<!-- end -->", page.read_text())]
-    assert "headline" in dict(shown)
+    zoo = ["zoo", "zoo_starts", "zoo_peers_controls", "zoo_fashion", "zoo_cifar10"]
+    assert [name for name, _ in shown] == [*zoo, "headline", "headline_controls"]
     assert all(table == expected[name] for name, table in shown)
 
 
