@@ -126,7 +126,8 @@ def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int 
     gather([], group)  # the other ranks wait here for the export
     run.say(f"Curves: tensorboard --logdir {shlex.quote(str(run.folder.parent))}")
     if args.host and run.writes and rows:
-        run.say(verdict(rows, split, metric))
+        validation_gain = fmean(timeline["accuracy"][-1] - timeline["twin"][-1] for timeline in timelines)
+        run.say(verdict(rows, split, metric, validation_gain))
     return rows
 
 
@@ -146,17 +147,24 @@ def export(best: Candidate, rows: Sequence[Row], split: str, metric: str, run: R
     run.say(f"Exported {what} to {file}")
 
 
-def verdict(rows: Sequence[Row], split: str, metric: str) -> str:
+def verdict(rows: Sequence[Row], split: str, metric: str, validation_gain: float) -> str:
     if not any(row["plan"] for row in rows):
         return "Verdict: nothing was planted, so the model is what it would be without Esper."
     gain = estimate([row["accuracy"] - row["twin_accuracy"] for row in rows])
     added = fmean(row["final_params"] / row["host_params"] - 1 for row in rows)
-    if gain.mean == 0 or gain.low <= 0 <= gain.high:
+    disputed = gain.mean * validation_gain < 0
+    if not added:
+        finding = "every seed was removed again, and trying them changed the model"
+    elif disputed or gain.mean == 0 or gain.low <= 0 <= gain.high:
         finding = "growth made no clear difference"
     else:
         finding = "growth helped" if gain.mean > 0 else "growth did harm"
-    doubt = " One task has no interval, so that may be chance; --eval-episodes 10 gives one." * (len(rows) == 1)
-    return f"Verdict: {finding}: {gain} points of {split} {metric}, for {added:.1%} more parameters.{doubt}"
+    text = f"Verdict: {finding}: {gain} points of {split} {metric}, for {added:.1%} more parameters."
+    if disputed:
+        text += f" On validation data the difference is {validation_gain:+.2f}."
+    if len(rows) == 1:
+        text += " One task has no interval, so that may be chance; --eval-episodes 10 gives one."
+    return text
 
 
 def write_results(run: Run, rows: Sequence[Row], timelines: list[Row]) -> None:

@@ -145,12 +145,20 @@ def test_a_twin_that_is_better_is_exported_instead_and_the_verdict_is_plain(own,
 
 
 @pytest.mark.parametrize(
-    ("gains", "plan", "words"),
-    [([0], "", "nothing was planted"), ([2, 3], "x", "growth helped"), ([-2, 3], "x", "no clear difference")],
+    ("gains", "validation_gain", "changes", "words"),
+    [
+        ([0], 0, {"plan": "", "final_params": 10}, "nothing was planted"),
+        ([2, 3], 1, {}, "growth helped"),
+        ([-2, 3], 1, {}, "no clear difference"),
+        ([2], 1, {"final_params": 10}, "every seed was removed"),
+        ([17], -2.5, {}, "no clear difference"),
+        ([-3], 2.5, {}, "On validation data the difference is +2.50"),
+    ],
 )
-def test_the_verdict_follows_the_interval(gains, plan, words):
-    shared = {"twin_accuracy": 50, "plan": plan, "final_params": 11, "host_params": 10}
-    assert words in evaluation.verdict([shared | {"accuracy": 50 + gain} for gain in gains], "test", "accuracy")
+def test_the_verdict_follows_the_evidence(gains, validation_gain, changes, words):
+    shared = {"twin_accuracy": 50, "plan": "x", "final_params": 11, "host_params": 10} | changes
+    results = [shared | {"accuracy": 50 + gain} for gain in gains]
+    assert words in evaluation.verdict(results, "test", "accuracy", validation_gain)
 
 
 def test_the_export_is_the_best_by_validation_and_reloads_for_more_training():
