@@ -82,7 +82,9 @@ def data(path: Path | None) -> str:
 
 def zoo_studies(args: Args) -> dict[str, Study]:
     """The two on real data need its files."""
-    folder, training, runs = shlex.quote(str(args.runs / "zoo")), {}, {}
+    folder = shlex.quote(str(args.runs / "zoo"))
+    training: dict[str, str] = {}
+    runs: dict[str, str] = {}
     for seed in SEEDS:
         start, learned = f"trained_start/{seed}", f"trained_ppo/{100 + seed}"  # one seed would give both the same tasks
         training |= {start: BRANCHING, learned: f"{PPO} {ZOO_PPO} --init-from {folder}/{start}"}
