@@ -51,7 +51,8 @@ def test_the_tables_in_the_docs_are_the_stored_results(results):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_in_the_docs_lead_to_files(page):
-    assert all((page.parent / target).exists() for target in re.findall(r"\]\(([^)#]+)", page.read_text()))
+    targets = re.findall(r"\]\((?!https://)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_filling_an_empty_table_keeps_the_text_after_it(results):
