@@ -299,6 +299,9 @@ def task_from_flags(args: Experiment) -> BuiltInTask:
         rules=core.Rules(incubation_steps=preset.batches) if name == "text-large" else None,
         guard_early_epochs=args.host is not None,
     )
+    with random_stream(0, task.device):
+        if unsafe_in_channels_last(task.build_host(0)):
+            task.channels_last = False
     if task.channels_last and host_failure(task):  # channels-last alone fails in a host that calls `view`
         task.channels_last = False
     if error := host_failure(task):
@@ -307,6 +310,18 @@ def task_from_flags(args: Experiment) -> BuiltInTask:
             "--host-image-size and --host-channels change that shape"
         ) from error
     return task
+
+
+def unsafe_in_channels_last(host: nn.Module) -> bool:
+    """For a strided 1x1 convolution of fewer channels than a CPU's vector holds, the weight gradient overruns a buffer.
+
+    That gives wrong gradients, or ends the process: https://github.com/uxlfoundation/oneDNN/issues/6035
+    """
+    return any(
+        layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels // layer.groups < 16
+        for layer in host.modules()
+        if isinstance(layer, nn.Conv2d)
+    )
 
 
 def host_failure(task: BuiltInTask) -> Exception | None:

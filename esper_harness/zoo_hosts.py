@@ -88,10 +88,12 @@ class ResidualBlock(nn.Module):
         super().__init__()
         first, second = conv(inputs, outputs, stride, norm), conv(outputs, outputs, 1, norm)
         self.layers = nn.Sequential(*first, nn.ReLU(), *second)
-        self.shortcut = nn.Identity() if (inputs, 1) == (outputs, stride) else nn.Conv2d(inputs, outputs, 1, stride)
+        self.shortcut = nn.Identity() if (inputs, 1) == (outputs, stride) else Pointwise(inputs, outputs, 1)
+        self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.layers(x) + self.shortcut(x))
+        # A slice in place of the shortcut's own stride: see `unsafe_in_channels_last` in builtin_tasks.py.
+        return F.relu(self.layers(x) + self.shortcut(x[..., :: self.stride, :: self.stride]))
 
 
 def normalisation(norm: str, width: int, axes: int) -> list[nn.Module]:

@@ -41,6 +41,15 @@ class Awkward(nn.Module):
         return self.head(self.act(self.rnn(rows)[0][:, -1]))
 
 
+def strided(num_classes, width=4):
+    layers = nn.Conv2d(1, width, 3), nn.ReLU(), nn.Conv2d(width, 8, 1, stride=2)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(288, num_classes))
+
+
+def wide_strided(num_classes):
+    return strided(num_classes, width=16)
+
+
 def wrong_width(num_classes):
     return nn.Sequential(nn.Flatten(), nn.Linear(196, num_classes + 1))
 

@@ -106,6 +106,11 @@ def test_the_builders_weights_are_kept_and_a_model_that_needs_nchw_gets_it():
     assert (env.host.head.bias == 0.25).all() and not env.task.channels_last
 
 
+@pytest.mark.parametrize(("name", "channels_last"), [("strided", False), ("wide_strided", True)])
+def test_a_narrow_strided_1x1_convolution_is_kept_out_of_channels_last(name, channels_last):
+    assert environment("--host", host(name), "--slots 1").task.channels_last == channels_last
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [

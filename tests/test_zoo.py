@@ -15,7 +15,8 @@ import heuristic_baseline as baselines
 import iql_factored as iql
 import ppo_lstm_factored as ppo
 from esper_core import WAIT, Op
-from esper_harness import zoo
+from esper_harness import zoo, zoo_hosts
+from esper_harness.builtin_tasks import unsafe_in_channels_last
 from esper_harness.cli import parse
 from esper_harness.env import TASK_SETS, Environment, task_id
 from esper_harness.growth import bend
@@ -49,6 +50,20 @@ def test_the_zoo_has_every_kind_and_a_wide_range_of_hosts():
     assert {task.kind(0) for task in drawn} == set(zoo.ZOO_KINDS)
     assert {2, 8} <= {len(task.slots) for task in drawn} <= set(range(2, 9))
     assert Counter(task.optimizer_name for task in drawn).keys() == {"adamw", "sgd"}
+
+
+def test_no_host_is_unsafe_in_channels_last():
+    plans = {zoo.Zoo().variant(number).plan for number in tasks("train", 200)}
+    assert any(plan.body == "residual" and plan.width == 4 for plan in plans)
+    assert not any(unsafe_in_channels_last(zoo_hosts.build(plan)) for plan in plans)
+
+
+@pytest.mark.parametrize("side", [6, 7])
+def test_a_residual_shortcut_is_a_strided_convolution(side):
+    block, x = zoo_hosts.ResidualBlock(4, 8, 2, "none"), torch.randn(3, 4, side, side)
+    shortcut = torch.nn.functional.conv2d(x, block.shortcut.weight, block.shortcut.bias, stride=2)
+    expected = (block.layers(x) + shortcut).relu()
+    torch.testing.assert_close(block(x.contiguous(memory_format=torch.channels_last)), expected)
 
 
 def test_the_sets_of_tasks_share_no_problem_and_no_pretrained_host():
