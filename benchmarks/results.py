@@ -108,11 +108,12 @@ def zoo_studies(args: Args) -> dict[str, Study]:
 def studies(args: Args) -> dict[str, Study]:
     runs, fashion = shlex.quote(str(args.runs)), f"--env-id fashion-mnist {data(args.fashion_mnist)}"
     own_host = shlex.quote(f"{ROOT}/examples/custom_host.py:build")
-    learned = {f"ppo/{seed}": f"{PPO} --eval-only {runs}/headline/ppo/{seed}" for seed in SEEDS}
-    tuned = {name: f"{BASELINE} --policy {name} --params-from {runs}/headline/{name}" for name in TUNED}
+    stored = shlex.quote(f"{ROOT}/benchmarks/results")
+    tuned = {name: f"{BASELINE} --policy {name} --params-from {stored}/tuned_{name}" for name in TUNED}
     untuned = {"heuristic_untuned": BASELINE, "random": f"{BASELINE} --policy random"}
     simple = {"none": f"{BASELINE} --policy none", "heuristic_untuned": BASELINE}
-    pretrained = {"fashion_controller": learned["ppo/1"]}
+    pretrained = {"fashion_controller": f"{PPO} --eval-only fashion-mnist"}
+    shipped = pretrained | tuned
     variants = {"default": "", "feed_forward": "--feed-forward", "no_groups": "--group-size 1"}
     variants |= {f"reward_{mode}": f"--reward-mode {mode}" for mode in ("shaped", "sparse", "loss")}
     variants["from_clone"] = f"--init-from {runs}/cloning/clone"
@@ -130,8 +131,8 @@ def studies(args: Args) -> dict[str, Study]:
             | untuned,
         ),
         "shapes": Study("", "heuristic_untuned", {"ppo": PPO} | untuned),
-        "unseen": Study(f"{fashion} --eval-seed 1 --eval-episodes 72 --host-kinds {UNSEEN}", "lookup", learned | tuned),
-        "longer": Study(f"{fashion} --eval-seed 2 --eval-episodes 36 --host-batches 20", "lookup", learned | tuned),
+        "unseen": Study(f"{fashion} --eval-seed 1 --eval-episodes 72 --host-kinds {UNSEEN}", "lookup", shipped),
+        "longer": Study(f"{fashion} --eval-seed 2 --eval-episodes 36 --host-batches 20", "lookup", shipped),
         "cloning": Study(
             held_out,
             "teacher",

@@ -34,6 +34,12 @@ def test_every_study_is_made_of_valid_commands(results):
             parse(importlib.import_module(script).Args, flags).check()
 
 
+def test_no_study_needs_the_runs_of_the_headline_study(results):
+    for name, study in results.studies(results.Args(runs=Path("runs"))).items():
+        words = [word for command in results.commands(study, Path("runs", name)).values() for word in command]
+        assert any(word.startswith("runs/headline") for word in words) == (name == "headline")
+
+
 def test_the_manual_trains_the_general_controller_as_the_study_does(results):
     assert results.ZOO_PPO in " ".join((ROOT / "docs/zoo.md").read_text().replace("\\", "").split())
 
