@@ -44,7 +44,8 @@ def save_checkpoint(path: Path, content: Checkpoint) -> None:
 
 
 def is_intact(raw: bytes) -> bool:
-    if raw[-ZIP_END_BYTES:].startswith(ZIP_END):  # saved again with plain `torch.save`: only the CRCs are left
+    has_no_comment = raw[-ZIP_END_BYTES:].startswith(ZIP_END) and raw.endswith(b"\0\0")
+    if has_no_comment:  # saved again with plain `torch.save`: only the CRCs are left
         return zipfile.ZipFile(io.BytesIO(raw)).testzip() is None
     return hashlib.sha256(raw[:-CHECKSUM_BYTES]).hexdigest().encode() == raw[-CHECKSUM_BYTES:]
 
