@@ -11,10 +11,11 @@ from esper_harness.settings import flatten
 ROOT = Path(importlib.import_module("esper_core").__file__).parent
 # The methods and attributes that the released scripts, examples and docs use.
 MEMBERS = {
-    "AgentController": "act",
+    "AgentController": "act blueprint_table",
+    "Environment": "backward loss update progress",
     "Episode": "validation_score",
-    "Experiment": "check",
-    "Grower": "act step end_epoch",
+    "Experiment": "check make_task make_prices idle_flags",
+    "Grower": "act step end_epoch report detach mirror state_dict load_state_dict",
     "GrownModel": "forward measure params",
     "GrowthEnv": "reset step action_masks",
     "GrowthEnvs": "reset step",
@@ -23,10 +24,12 @@ MEMBERS = {
     "Normalizer": "moments update forward",
     "Obs": "apply",
     "Pool": "play sample_state",
+    "Prices": "charge",
     "Recording": "check",
     "Run": "say progress advance log scalars events save profiling",
     "Spec": "sizes",
     "State": "done",
+    "Task": "build_host batches validation loss optimizer train_step kind widened variant terms",
 }
 
 
@@ -41,7 +44,7 @@ def describe(name, value):
         return {"values": {member.name: member.value for member in value}}
     if isinstance(value, tuple):
         return {"values": dict(enumerate(value))}
-    if name == "BLUEPRINTS":
+    if name in ("BLUEPRINTS", "IDENTITY_BLUEPRINTS"):
         return {"values": {i: [key, b.kind, b.receptive_field] for i, (key, b) in enumerate(value.items())}}
     if inspect.isfunction(value):
         return {"calls": {"": parameters(value)}}

@@ -11,6 +11,7 @@ from helpers import ROOT, SAMPLES, Garden, rows, run
 from properties import HealthCheck, given, settings, st
 from torch import nn
 
+import branching_factored as branching
 import compare_runs
 import heuristic_baseline as baselines
 import ppo_lstm_factored as ppo
@@ -65,6 +66,19 @@ def test_the_version_2_run_folder_export_and_recording_open():
     assert all(episode.states[-1].train_flops > 0 for episode in read_recording(V2 / "recording.jsonl.gz"))
 
 
+def test_a_version_2_branching_folder_explores_further_from_its_recordings():
+    shutil.copytree(V2 / "branching", "run")
+    run(branching, "--resume run --episodes 8 --eval-episodes 0", tiny=False)
+    first, *later = sorted(Path("run/branches").iterdir())
+    assert later and first.read_bytes() == (V2 / "branching/branches" / first.name).read_bytes()
+
+
+def test_a_version_2_lookup_for_the_zoo_gives_its_parameters():
+    flags = "--env-id zoo --policy lookup --eval-episodes 0 --run-dir run --params-from"
+    run(baselines, flags, V2 / "tuned", tiny=False)
+    assert json.loads(Path("run/params.json").read_bytes()) == json.loads((V2 / "tuned/params.json").read_bytes())
+
+
 def test_a_version_2_state_dict_and_a_growers_state_open():
     def fresh():
         return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 2))
@@ -107,6 +121,14 @@ def test_any_flipped_byte_or_cut_is_refused_by_name(data):
     Path("broken.pt").write_bytes(raw)
     with pytest.raises(UserError, match=r"broken\.pt is damaged"):
         load_checkpoint("broken.pt")
+
+
+def test_every_cut_in_the_checksum_or_just_before_it_is_refused():
+    raw = (V1 / "run/checkpoint.pt").read_bytes()
+    for missing in range(1, 200):
+        Path("broken.pt").write_bytes(raw[:-missing])
+        with pytest.raises(UserError, match=r"broken\.pt is damaged"):
+            load_checkpoint("broken.pt")
 
 
 def test_another_observation_layout_is_refused_by_feature_name():

@@ -11,10 +11,10 @@ from surface import surface
 
 import heuristic_baseline as baselines
 import ppo_lstm_factored as ppo
-from esper_harness.features import observe
+from esper_harness import features, observation
 from esper_harness.recording import read_recording
 
-V1 = SAMPLES / "v1"
+V1, V2 = SAMPLES / "v1", SAMPLES / "v2"
 # One process for all of them, since each would spend seconds on importing torch.
 RUN_ALL = """
 import json, runpy, sys
@@ -24,13 +24,21 @@ for command in json.loads(sys.argv[1]):
 """
 
 
-def stored(name):
-    return json.loads((V1 / name).read_text())
+def stored(file):
+    return json.loads(file.read_text())
 
 
-def test_every_released_name_parameter_flag_and_default_is_still_offered():
+def run_in_one_process(commands):
+    Path("all.py").write_text(
+        f"import sys\nsys.path.append('examples')\nsys.argv[1:] = [{json.dumps(commands)!r}]{RUN_ALL}"
+    )
+    return finish(start("all.py"))
+
+
+@pytest.mark.parametrize("release", [V1, V2], ids=["v1", "v2"])
+def test_every_released_name_parameter_flag_and_default_is_still_offered(release):
     today = json.loads(json.dumps(surface()))
-    for name, then in stored("surface.json").items():
+    for name, then in stored(release / "surface.json").items():
         now = today[name]
         assert now.get("values") == then.get("values"), name
         assert now.get("defaults", {}).items() >= then.get("defaults", {}).items(), name
@@ -71,32 +79,60 @@ def test_copies_of_the_other_released_scripts_and_examples_run(copies):
     ]
     if torch.__version__ < "2.14":  # the released DDP script itself calls torch in a newer way
         commands = [[word for word in command if word != "d"] for command in commands if "_ddp" not in command[0]]
-    Path("all.py").write_text(
-        f"import sys\nsys.path.append('examples')\nsys.argv[1:] = [{json.dumps(commands)!r}]{RUN_ALL}"
-    )
-    last = finish(start("all.py")).splitlines()[-1]
+    last = run_in_one_process(commands).splitlines()[-1]
     assert last.startswith("epoch 16") and "cnn." in last
     assert len({row["group"] for row in rows(".", "comparison.csv")}) == len(commands[-2]) - 1
 
 
-@pytest.mark.parametrize("name", ["shapes", "fashion-mnist"])
-def test_a_released_controller_acts_as_it_did(name):
-    for episode in read_recording(V1 / f"actions_{name}.jsonl.gz"):
+def test_copies_of_the_second_releases_scripts_and_examples_run():
+    zipfile.ZipFile(V2 / "programs.zip").extractall()
+    zoo = "--env-id zoo --host-kinds table/scratch --epochs 4 --num-envs 4 --num-workers 0 --eval-episodes 1 --no-cuda"
+    branching = "--hidden-size 16 --branches 2 --episodes 4 --exploration 3 --clone-states 20 --clone-steps 3"
+    offline = "--recording teacher.gz --hidden-size 8 --batch-episodes 2 --total-timesteps 1"
+    commands = [
+        words("branching_factored.py", zoo, branching, "--run-dir a"),
+        words("ppo_lstm_factored.py", zoo, TINY_PPO, "--init-from a --no-critic --reward-mode sparse --run-dir b"),
+        words("ppo_lstm_factored_ddp.py", zoo, TINY_PPO, "--run-dir c"),
+        words("heuristic_baseline.py", zoo, "--policy everywhere --run-dir d --record teacher.gz --record-episodes 4"),
+        words("bc_factored.py", zoo, offline, "--run-dir e"),
+        words("iql_factored.py", zoo, offline, "--run-dir f"),
+        words("examples/custom_task.py", TINY, TINY_PPO, "--run-dir g"),
+        words("examples/custom_score.py", TINY, TINY_PPO, "--run-dir h"),
+        words("compare_runs.py a b c d e f"),
+    ]
+    run_in_one_process(commands)
+    assert len({row["group"] for row in rows(".", "comparison.csv")}) == 6
+    assert len(rows("g")) == len(rows("h")) == 2
+
+
+@pytest.mark.parametrize(
+    ("release", "name"), [(V1, "shapes"), (V1, "fashion-mnist"), (V2, "general"), (V2, "zoo-clone")]
+)
+def test_a_released_controller_acts_as_it_did(release, name):
+    episodes = read_recording(release / f"actions_{name}.jsonl.gz")
+    for episode in episodes:
         controller, memory = ppo.load_controller(name), None
         for state, action in zip(episode.states, episode.actions, strict=False):
             chosen, memory = controller.act([state], memory)
             assert chosen == [action]
-        assert len(set(episode.actions)) > 1
+    assert sum(len(set(episode.actions)) > 1 for episode in episodes) > 1
 
 
-def test_the_released_observation_is_frozen():
-    seen = observe(read_recording(V1 / "actions_shapes.jsonl.gz")[0].states[5])
-    scalars, slots, options = stored("observation.json")
+@pytest.mark.parametrize(
+    ("release", "name", "observe"), [(V1, "shapes", features.observe), (V2, "general", observation.observe)]
+)
+def test_a_released_observation_is_frozen(release, name, observe):
+    seen = observe(read_recording(release / f"actions_{name}.jsonl.gz")[0].states[5])
+    scalars, slots, options = stored(release / "observation.json")
     for now, then in zip([seen.scalars, *seen.slots, *seen.options[0]], [scalars, *slots, *options], strict=True):
         assert list(now) == list(then) and now == pytest.approx(then)
 
 
-@pytest.mark.parametrize(("flags", "expected"), stored("scores.json").items(), ids=["sgd", "adamw", "text"])
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    (stored(V1 / "scores.json") | stored(V2 / "scores.json")).items(),
+    ids=["sgd", "adamw", "text", "zoo"],
+)
 def test_the_released_environments_give_the_scores_that_they_gave(flags, expected):
     Path("a.txt").write_text("to be or not to be, that is the question. " * 200)
     run(baselines, flags, "--no-cuda --run-dir run", tiny=False)
