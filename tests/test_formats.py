@@ -131,6 +131,11 @@ def test_every_cut_in_the_checksum_or_just_before_it_is_refused():
             load_checkpoint("broken.pt")
 
 
+def test_a_checkpoint_that_was_edited_and_saved_with_plain_torch_opens():
+    torch.save(torch.load(V1 / "run/checkpoint.pt", weights_only=True) | {"step": 7}, "edited.pt")
+    assert load_checkpoint("edited.pt")["step"] == 7
+
+
 def test_another_observation_layout_is_refused_by_feature_name():
     def richer(state):
         features = observe(state)
