@@ -58,7 +58,16 @@ def describe(name, value):
     return about
 
 
+def describe_path(path):
+    module, _, name = path.rpartition(".")
+    module = importlib.import_module(module)
+    assert name in module.__all__, path
+    return describe(name, getattr(module, name))
+
+
 def surface():
-    files = [*ROOT.glob("*.py"), *ROOT.glob("esper_harness/[a-z]*.py")]
-    modules = [importlib.import_module(".".join(f.relative_to(ROOT).with_suffix("").parts)) for f in sorted(files)]
-    return {f"{m.__name__}.{name}": describe(name, getattr(m, name)) for m in modules for name in m.__all__}
+    """To pin a release with."""
+    files = [*ROOT.glob("*.py"), *ROOT.glob("esper_harness/**/__init__.py"), *ROOT.glob("esper_harness/**/gym.py")]
+    names = [".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__") for file in sorted(files)]
+    paths = [f"{name}.{public}" for name in names for public in importlib.import_module(name).__all__]
+    return {path: describe_path(path) for path in paths}

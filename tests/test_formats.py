@@ -92,6 +92,20 @@ def test_a_version_2_state_dict_and_a_growers_state_open():
     assert torch.allclose(host(saved["x"]), saved["output"], atol=1e-6) and grower.end_epoch().epoch == 4
 
 
+def test_a_frozen_hosts_grower_goes_on_from_the_middle_of_a_version_1_state():
+    saved = torch.load(V2 / "frozen_loop.pt", weights_only=True)
+    host = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2))
+    x, y, controller = saved["x"], saved["y"], ppo.load_controller("general")
+    grower = Grower(host.requires_grad_(False), None, [(x, y)], controller=controller, steps=32, rent=0.0)
+    host.load_state_dict(saved["model"])
+    grower.load_state_dict(saved["grower"])
+    assert torch.allclose(host(x), saved["output"], atol=1e-6)
+    for _ in range(25):
+        (loss := nn.functional.cross_entropy(host(x), y)).backward()
+        grower.step(loss)
+    assert grower.state.done and grower.state.val_loss < nn.functional.cross_entropy(saved["output"], y)
+
+
 def test_a_checkpoint_is_plain_data_that_torch_loads_safely():
     run(ppo, "--run-dir ppo --amp --amp-dtype fp16 --export model.pt2")
     run(baselines, "--run-dir tuner --tune-episodes 48 --epochs 1 --eval-episodes 0")

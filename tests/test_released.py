@@ -1,14 +1,20 @@
 """Programs written against a release keep working. `samples/` holds what each release offered, and what it did."""
 
+import importlib
+import inspect
 import json
+import pickle
+import runpy
+import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import SAMPLES, TINY, TINY_PPO, finish, rows, run, start, words
-from surface import surface
+from surface import describe_path
 
+import esper_harness
 import heuristic_baseline as baselines
 import ppo_lstm_factored as ppo
 from esper_harness import features, observation
@@ -37,9 +43,8 @@ def run_in_one_process(commands):
 
 @pytest.mark.parametrize("release", [V1, V2], ids=["v1", "v2"])
 def test_every_released_name_parameter_flag_and_default_is_still_offered(release):
-    today = json.loads(json.dumps(surface()))
     for name, then in stored(release / "surface.json").items():
-        now = today[name]
+        now = json.loads(json.dumps(describe_path(name)))
         assert now.get("values") == then.get("values"), name
         assert now.get("defaults", {}).items() >= then.get("defaults", {}).items(), name
         for call, old in then.get("calls", {}).items():
@@ -48,6 +53,35 @@ def test_every_released_name_parameter_flag_and_default_is_still_offered(release
             assert [p for p, by_position, _ in new if by_position][: len(positional)] == positional, (name, call)
             assert {p for p, *_ in new} >= {p for p, *_ in old}, (name, call)
             assert {p for p, _, required in new if required} <= {p for p, _, required in old if required}, (name, call)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("path", stored(V2 / "modules.json"))
+def test_a_released_module_path_gives_the_objects_that_are_public_today(path):
+    module = importlib.import_module(path)
+    assert getattr(esper_harness, path.rpartition(".")[2]) is module
+    for name in (name for name in stored(V2 / "surface.json") if name.rpartition(".")[0] == path):
+        name = name.rpartition(".")[2]
+        value = getattr(module, name)
+        assert name in module.__all__
+        if inspect.isclass(value) or inspect.isfunction(value):
+            assert value is getattr(sys.modules[value.__module__], name)
+
+
+def test_models_that_the_second_release_pickled_whole_open_with_the_same_outputs():
+    for name, saved in torch.load(V2 / "whole_models.pt", weights_only=False).items():
+        model = saved["model"]
+        assert torch.allclose(model(saved["x"]), saved["output"], atol=1e-5), name
+        model.load_state_dict(saved["state_dict"])
+        assert torch.allclose(pickle.loads(pickle.dumps(model))(saved["x"]), saved["output"], atol=1e-5), name
+
+
+def test_a_copy_of_the_released_demo_runs(monkeypatch, capsys):
+    zipfile.ZipFile(V2 / "demo.zip").extractall()
+    Path("demo.py").write_text(Path("demo.py").read_text().replace("14, 512, 32", "14, 16, 32"))
+    monkeypatch.setattr(sys, "argv", ["demo.py"])
+    runpy.run_path("demo.py", run_name="__main__")
+    assert capsys.readouterr().out.count("After 16 of 16 epochs") == 2 and Path("runs/demo.png").exists()
 
 
 @pytest.fixture

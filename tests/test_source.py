@@ -9,7 +9,10 @@ import pytest
 from helpers import ROOT
 
 SCRIPTS = sorted(file.stem for file in ROOT.glob("*.py") if file.stem != "esper_core")
-HARNESS = sorted(f"esper_harness.{file.stem}" for file in ROOT.glob("esper_harness/[a-z]*.py"))
+HARNESS = sorted(
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for file in ROOT.glob("esper_harness/**/*.py")
+)
 
 
 @pytest.mark.parametrize("script", ["bc_factored", "branching_factored", "iql_factored"])

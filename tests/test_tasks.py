@@ -221,7 +221,7 @@ def test_a_twin_is_keyed_by_every_file_of_esper_and_of_the_task():
     setup = replace(environment().setup, task=Noisy())
     files = twins.code_files(setup, setup.build_host(0))
     assert files >= {
-        *ROOT.glob("esper_harness/*.py"),
+        *ROOT.glob("esper_harness/**/*.py"),
         ROOT / "esper_core.py",
         Path(__file__),
         ROOT / "tests/helpers.py",
