@@ -15,18 +15,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from esper_core import BLUEPRINTS, Op, UserError, derive_seed
-from esper_harness.checkpoint import load_state_dicts, state_dicts
-from esper_harness.cli import cli, experiment
-from esper_harness.errors import RunFailure
-from esper_harness.evaluation import evaluate
-from esper_harness.files import write_atomic
-from esper_harness.machine import fetch
-from esper_harness.observation import observe
-from esper_harness.policy import AgentController, Normalizer, load_agent, saved_agent
-from esper_harness.recording import Transitions, load_transitions
-from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, Fraction, Positive, between
-from esper_harness.vector import HEADS, PADDING, Obs, Spec
+from esper_harness.base import RunFailure, fetch, load_state_dicts, state_dicts, write_atomic
+from esper_harness.episodes import HEADS, PADDING, AgentController, Normalizer, Obs, Spec, load_agent, saved_agent
+from esper_harness.growth import observe
+from esper_harness.runs import Run, Transitions, cli, evaluate, experiment, load_transitions
+from esper_harness.tasks import Count, Experiment, Fraction, Positive, between
 
 __all__ = ["Agent", "Args", "main", "train"]
 
@@ -83,6 +76,28 @@ def pool_slots(slots: Tensor, obs: Obs) -> Tensor:
     return torch.cat([mean, slots.masked_fill(absent, -math.inf).amax(2)], -1)
 
 
+class Choice(NamedTuple):
+    """One head's. The first four are [steps, envs]."""
+
+    chosen: Tensor
+    logprob: Tensor
+    entropy: Tensor
+    max_entropy: Tensor
+    legal: Tensor  # what it leaves the later heads
+
+
+def choose(head: int, logits: Tensor, legal: Tensor, actions: Tensor | None, noise: Tensor | None) -> Choice:
+    """From [steps, envs, choices]. A choice is allowed if any whole action that begins with it is legal."""
+    allowed = legal.reshape(*logits.shape, -1).any(-1)
+    logp = logits.float().masked_fill(~allowed, MASKED_LOGIT).log_softmax(-1)
+    if actions is not None:
+        index = actions[:, :, head]
+    else:
+        scores = logp if noise is None else logp + noise[:, :, head, : logp.shape[-1]]
+        index = scores.masked_fill(~allowed, -math.inf).argmax(-1)
+    return Choice(index, pick(logp, index), -(logp.exp() * logp).sum(-1), allowed.sum(-1).log(), pick(legal, index))
+
+
 class Output(NamedTuple):
     actions: Tensor  # [steps, envs, heads], as are the next four
     in_use: Tensor  # 1 where the op uses the head; the next three are 0 where it does not
@@ -100,16 +115,22 @@ class Agent(nn.Module):
 
     def __init__(self, spec: Spec, hidden_size: int = 64, lstm_layers: int = 1, checkpoint_lstm: bool = False) -> None:
         super().__init__()
-        self.spec, self.checkpoint_lstm = spec, checkpoint_lstm
+        self.spec = spec
+        self.checkpoint_lstm = checkpoint_lstm
         self.network = {"hidden_size": hidden_size, "lstm_layers": lstm_layers}
-        (scalars, slot, option), ops, width, embedding = spec.sizes, len(spec.heads_used), hidden_size, 8
+        scalars, slot, option = spec.sizes
+        ops = len(spec.heads_used)
+        width, embedding = hidden_size, 8
         self.register_buffer("heads_used", torch.tensor(spec.heads_used).float(), persistent=False)
         self.normalizer = Normalizer(spec)
         self.slot_encoder = nn.Sequential(layer(scalars + slot, width), nn.Tanh(), layer(width, width), nn.Tanh())
         self.encoder = nn.Sequential(layer(scalars + 2 * width, width), nn.Tanh())
         self.lstm = nn.ModuleList(nn.LSTMCell(width, width) for _ in range(lstm_layers))
         for name, weight in self.lstm.named_parameters():
-            nn.init.orthogonal_(weight) if "weight" in name else nn.init.zeros_(weight)
+            if "weight" in name:
+                nn.init.orthogonal_(weight)
+            else:
+                nn.init.zeros_(weight)
             if "bias_ih" in name:
                 nn.init.ones_(weight[width : 2 * width])  # the forget gate
         self.norm = nn.LayerNorm(width)
@@ -149,33 +170,35 @@ class Agent(nn.Module):
                 outputs.append(memory[-1, 0])
             x = x + torch.stack(outputs)  # the skip lets the heads learn before the memory has
         x = self.norm(x)
-        chosen: list[Tensor] = []
-        facts, legal = [], obs.legal  # for each head: the choice's log-probability, the entropy and its maximum
 
-        def choose(logits: Tensor) -> Tensor:
-            """The next head. `legal` narrows with each choice, so every whole action is legal."""
-            nonlocal legal
-            head, mask = len(chosen), legal.reshape(*logits.shape, -1).any(-1)
-            logp = logits.float().masked_fill(~mask, MASKED_LOGIT).log_softmax(-1)
-            scores = logp if noise is None else logp + noise[:, :, head, : logp.shape[-1]]
-            choice = scores.masked_fill(~mask, -math.inf).argmax(-1) if actions is None else actions[:, :, head]
-            chosen.append(choice)
-            facts.append(torch.stack([pick(logp, choice), -(logp.exp() * logp).sum(-1), mask.sum(-1).log()]))
-            legal = pick(legal, choice)
-            return choice
+        # Each head chooses among what the heads before it have left legal.
+        op = choose(0, self.op_head(x), obs.legal, actions, noise)
 
-        op = choose(self.op_head(x))
         slots = torch.cat([x[:, :, None].expand_as(slots), slots], -1)
-        slot = choose(pick(self.slot_head(slots).transpose(2, 3), op))
-        place, options = pick(slots, slot), pick(obs.options, slot)
-        keys = torch.cat([options, self.blueprint_embedding.expand(*op.shape, -1, -1)], -1)  # [.., blueprints, key]
-        blueprint = choose((keys * self.blueprint_head(place)[:, :, None]).sum(-1))
-        choose(self.blend_head(torch.cat([place, pick(keys, blueprint)], -1)))
+        slot_logits = self.slot_head(slots).transpose(2, 3)  # [steps, envs, ops, slots]
+        slot = choose(1, pick(slot_logits, op.chosen), op.legal, actions, noise)
+
+        place = pick(slots, slot.chosen)
+        options = pick(obs.options, slot.chosen)  # [steps, envs, blueprints, features]
+        keys = torch.cat([options, self.blueprint_embedding.expand(*op.chosen.shape, -1, -1)], -1)
+        blueprint_logits = (keys * self.blueprint_head(place)[:, :, None]).sum(-1)
+        blueprint = choose(2, blueprint_logits, slot.legal, actions, noise)
+
+        blend_logits = self.blend_head(torch.cat([place, pick(keys, blueprint.chosen)], -1))
+        blend = choose(3, blend_logits, blueprint.legal, actions, noise)
+
         # Multiplied by zero, never skipped: the graph keeps one shape for compile, and every rank uses every weight.
-        in_use = self.heads_used[op]
-        logprob, entropy, max_entropy = torch.stack(facts, -1) * in_use
-        value = self.value_head(x).squeeze(-1).float()
-        return Output(torch.stack(chosen, -1), in_use, logprob, entropy, max_entropy, value, memory)
+        in_use = self.heads_used[op.chosen]
+        heads = (op, slot, blueprint, blend)
+        return Output(
+            actions=torch.stack([head.chosen for head in heads], -1),
+            in_use=in_use,
+            logprob=torch.stack([head.logprob for head in heads], -1) * in_use,
+            entropy=torch.stack([head.entropy for head in heads], -1) * in_use,
+            max_entropy=torch.stack([head.max_entropy for head in heads], -1) * in_use,
+            value=self.value_head(x).squeeze(-1).float(),
+            memory=memory,
+        )
 
 
 def imitation_loss(out: Output) -> tuple[Tensor, Tensor]:
@@ -207,14 +230,18 @@ def split_episodes(data: Transitions, held_out: float, seed: int) -> tuple[Tenso
 
 
 def train(args: Args, data: Transitions, run: Run) -> Agent:
-    machine, device, steps = args.machine, args.machine.device, len(data.actions)
+    machine = args.machine
+    device = args.machine.device
+    steps = len(data.actions)
     torch.manual_seed(derive_seed(args.seed))
     agent = Agent(data.spec, args.hidden_size, args.lstm_layers)
     training, held_out = split_episodes(data, args.held_out, args.seed)
     agent.normalizer.update(agent.normalizer.moments(data.obs.apply(lambda x: x[:, training])))
-    obs, actions = agent.normalizer(data.obs).apply(lambda x: x.to(device)), data.actions.to(device)
+    obs = agent.normalizer(data.obs).apply(lambda x: x.to(device))
+    actions = data.actions.to(device)
     optimizer = torch.optim.Adam(agent.to(device).parameters(), args.learning_rate, eps=1e-5, fused=True)
-    scaler, policy = machine.scaler(), machine.compiled(agent)
+    scaler = machine.scaler()
+    policy = machine.compiled(agent)
     learner = {"optimizer": optimizer, "scaler": scaler}
     if run.checkpoint:
         load_agent(agent, run.checkpoint)
@@ -259,7 +286,8 @@ def train(args: Args, data: Transitions, run: Run) -> Agent:
 
 
 def report(teacher: Tensor, clone: Tensor, run: Run) -> None:
-    names, shares = [op.name.lower() for op in Op], agreement(teacher, clone)
+    names = [op.name.lower() for op in Op]
+    shares = agreement(teacher, clone)
     rows = [["teacher \\ clone", *names, "same action"]]
     for name, counts in zip(names, confusion_matrix(teacher[..., 0], clone[..., 0]).tolist(), strict=True):
         rows.append([name, *map(str, counts), f"{shares[name]:.1%}" if name in shares else ""])

@@ -19,17 +19,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from esper_core import BLUEPRINTS, WAIT, Action, Op, State, UserError, derive_seed
-from esper_harness.cli import cli, experiment
-from esper_harness.env import task_id
-from esper_harness.evaluation import evaluate
-from esper_harness.identity import IDENTITY_BLUEPRINTS
-from esper_harness.observation import PRICED_FEATURES, has_identity_seeds, observe, rent_of_keeping
-from esper_harness.policy import AgentController, Normalizer, saved_agent
-from esper_harness.pool import Episode, Pool
-from esper_harness.recording import read_recording, write_recording
-from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, NotNegative, Positive, between, flag_names
-from esper_harness.vector import PADDING, Obs, Spec, encode, growth_spec
+from esper_harness.episodes import PADDING, AgentController, Episode, Normalizer, Obs, Pool, Spec, encode, growth_spec
+from esper_harness.episodes import saved_agent
+from esper_harness.growth import IDENTITY_BLUEPRINTS, PRICED_FEATURES, has_identity_seeds, observe, rent_of_keeping
+from esper_harness.runs import Run, cli, evaluate, experiment, read_recording, write_recording
+from esper_harness.tasks import Count, Experiment, NotNegative, Positive, between, flag_names, task_id
 
 __all__ = ["Agent", "Args", "main"]
 
@@ -107,6 +101,28 @@ def pool_slots(slots: Tensor, obs: Obs) -> Tensor:
     return torch.cat([mean, slots.masked_fill(absent, -math.inf).amax(2)], -1)
 
 
+class Choice(NamedTuple):
+    """One head's. The first four are [steps, envs]."""
+
+    chosen: Tensor
+    logprob: Tensor
+    entropy: Tensor
+    max_entropy: Tensor
+    legal: Tensor  # what it leaves the later heads
+
+
+def choose(head: int, logits: Tensor, legal: Tensor, actions: Tensor | None, noise: Tensor | None) -> Choice:
+    """From [steps, envs, choices]. A choice is allowed if any whole action that begins with it is legal."""
+    allowed = legal.reshape(*logits.shape, -1).any(-1)
+    logp = logits.float().masked_fill(~allowed, MASKED_LOGIT).log_softmax(-1)
+    if actions is not None:
+        index = actions[:, :, head]
+    else:
+        scores = logp if noise is None else logp + noise[:, :, head, : logp.shape[-1]]
+        index = scores.masked_fill(~allowed, -math.inf).argmax(-1)
+    return Choice(index, pick(logp, index), -(logp.exp() * logp).sum(-1), allowed.sum(-1).log(), pick(legal, index))
+
+
 class Output(NamedTuple):
     actions: Tensor  # [steps, envs, heads], as are the next four
     in_use: Tensor  # 1 where the op uses the head; the next three are 0 where it does not
@@ -124,16 +140,22 @@ class Agent(nn.Module):
 
     def __init__(self, spec: Spec, hidden_size: int = 64, lstm_layers: int = 1, checkpoint_lstm: bool = False) -> None:
         super().__init__()
-        self.spec, self.checkpoint_lstm = spec, checkpoint_lstm
+        self.spec = spec
+        self.checkpoint_lstm = checkpoint_lstm
         self.network = {"hidden_size": hidden_size, "lstm_layers": lstm_layers}
-        (scalars, slot, option), ops, width, embedding = spec.sizes, len(spec.heads_used), hidden_size, 8
+        scalars, slot, option = spec.sizes
+        ops = len(spec.heads_used)
+        width, embedding = hidden_size, 8
         self.register_buffer("heads_used", torch.tensor(spec.heads_used).float(), persistent=False)
         self.normalizer = Normalizer(spec)
         self.slot_encoder = nn.Sequential(layer(scalars + slot, width), nn.Tanh(), layer(width, width), nn.Tanh())
         self.encoder = nn.Sequential(layer(scalars + 2 * width, width), nn.Tanh())
         self.lstm = nn.ModuleList(nn.LSTMCell(width, width) for _ in range(lstm_layers))
         for name, weight in self.lstm.named_parameters():
-            nn.init.orthogonal_(weight) if "weight" in name else nn.init.zeros_(weight)
+            if "weight" in name:
+                nn.init.orthogonal_(weight)
+            else:
+                nn.init.zeros_(weight)
             if "bias_ih" in name:
                 nn.init.ones_(weight[width : 2 * width])  # the forget gate
         self.norm = nn.LayerNorm(width)
@@ -173,33 +195,35 @@ class Agent(nn.Module):
                 outputs.append(memory[-1, 0])
             x = x + torch.stack(outputs)  # the skip lets the heads learn before the memory has
         x = self.norm(x)
-        chosen: list[Tensor] = []
-        facts, legal = [], obs.legal  # for each head: the choice's log-probability, the entropy and its maximum
 
-        def choose(logits: Tensor) -> Tensor:
-            """The next head. `legal` narrows with each choice, so every whole action is legal."""
-            nonlocal legal
-            head, mask = len(chosen), legal.reshape(*logits.shape, -1).any(-1)
-            logp = logits.float().masked_fill(~mask, MASKED_LOGIT).log_softmax(-1)
-            scores = logp if noise is None else logp + noise[:, :, head, : logp.shape[-1]]
-            choice = scores.masked_fill(~mask, -math.inf).argmax(-1) if actions is None else actions[:, :, head]
-            chosen.append(choice)
-            facts.append(torch.stack([pick(logp, choice), -(logp.exp() * logp).sum(-1), mask.sum(-1).log()]))
-            legal = pick(legal, choice)
-            return choice
+        # Each head chooses among what the heads before it have left legal.
+        op = choose(0, self.op_head(x), obs.legal, actions, noise)
 
-        op = choose(self.op_head(x))
         slots = torch.cat([x[:, :, None].expand_as(slots), slots], -1)
-        slot = choose(pick(self.slot_head(slots).transpose(2, 3), op))
-        place, options = pick(slots, slot), pick(obs.options, slot)
-        keys = torch.cat([options, self.blueprint_embedding.expand(*op.shape, -1, -1)], -1)  # [.., blueprints, key]
-        blueprint = choose((keys * self.blueprint_head(place)[:, :, None]).sum(-1))
-        choose(self.blend_head(torch.cat([place, pick(keys, blueprint)], -1)))
+        slot_logits = self.slot_head(slots).transpose(2, 3)  # [steps, envs, ops, slots]
+        slot = choose(1, pick(slot_logits, op.chosen), op.legal, actions, noise)
+
+        place = pick(slots, slot.chosen)
+        options = pick(obs.options, slot.chosen)  # [steps, envs, blueprints, features]
+        keys = torch.cat([options, self.blueprint_embedding.expand(*op.chosen.shape, -1, -1)], -1)
+        blueprint_logits = (keys * self.blueprint_head(place)[:, :, None]).sum(-1)
+        blueprint = choose(2, blueprint_logits, slot.legal, actions, noise)
+
+        blend_logits = self.blend_head(torch.cat([place, pick(keys, blueprint.chosen)], -1))
+        blend = choose(3, blend_logits, blueprint.legal, actions, noise)
+
         # Multiplied by zero, never skipped: the graph keeps one shape for compile, and every rank uses every weight.
-        in_use = self.heads_used[op]
-        logprob, entropy, max_entropy = torch.stack(facts, -1) * in_use
-        value = self.value_head(x).squeeze(-1).float()
-        return Output(torch.stack(chosen, -1), in_use, logprob, entropy, max_entropy, value, memory)
+        in_use = self.heads_used[op.chosen]
+        heads = (op, slot, blueprint, blend)
+        return Output(
+            actions=torch.stack([head.chosen for head in heads], -1),
+            in_use=in_use,
+            logprob=torch.stack([head.logprob for head in heads], -1) * in_use,
+            entropy=torch.stack([head.entropy for head in heads], -1) * in_use,
+            max_entropy=torch.stack([head.max_entropy for head in heads], -1) * in_use,
+            value=self.value_head(x).squeeze(-1).float(),
+            memory=memory,
+        )
 
 
 # --------------------------------------------------------------------------------------------------- what can be done
@@ -215,7 +239,8 @@ def rents(state: State, slots: int) -> Tensor:
     table = torch.full((len(Op), slots, len(state.blueprints)), math.inf)
     may_plant = first_planting(state) <= state.epoch <= LAST_PLANTING * state.epochs
     for op, slot, blueprint, _ in state.legal:
-        offer, age = state.blueprints[blueprint], state.slots[slot].age
+        offer = state.blueprints[blueprint]
+        age = state.slots[slot].age
         if op == Op.GERMINATE and may_plant and not offer.failure_penalty:
             table[op, slot, blueprint] = offer.rent_points[slot]
         elif op == Op.CULL and FIRST_CULL <= age / state.epochs <= LAST_CULL:
@@ -272,7 +297,8 @@ def examples(spec: Spec, episodes: Sequence[Episode]) -> Iterator[tuple[int, Exa
     scores = {(episode.task, moves(episode)): episode.validation_score for episode in episodes}
     for episode in filter(moves, episodes):
         epoch, action = moves(episode)[-1]
-        state, cull = episode.states[epoch], Action(Op.CULL, action.slot)
+        state = episode.states[epoch]
+        cull = Action(Op.CULL, action.slot)
         lead = episode.validation_score - scores[episode.task, moves(episode)[:-1]]
         gain = lead + float(rents(state, len(state.slots))[action[:3]])
         if action.op == Op.GERMINATE:
@@ -287,7 +313,8 @@ class Ensemble(nn.Module):
 
     def __init__(self, inputs: Tensor) -> None:
         super().__init__()
-        self.mean, self.std = inputs.mean(0), inputs.std(0, correction=0).clamp(min=0.2)
+        self.mean = inputs.mean(0)
+        self.std = inputs.std(0, correction=0).clamp(min=0.2)
         self.first = nn.Parameter(0.3 * torch.randn(MEMBERS, len(self.mean), MEMBER_WIDTH) / math.sqrt(len(self.mean)))
         self.last = nn.Parameter(0.3 * torch.randn(MEMBERS, MEMBER_WIDTH, 1) / math.sqrt(MEMBER_WIDTH))
         self.first_bias = nn.Parameter(torch.zeros(MEMBERS, 1, MEMBER_WIDTH))
@@ -323,12 +350,14 @@ class Teacher:
     """One regression for plantings and one for culls. Where it has no example yet, it expects no gain."""
 
     def __init__(self, spec: Spec, data: Examples, weight_decay: float) -> None:
-        self.spec, self.ensembles = spec, {op: fit(data[op], weight_decay) for op in sorted(data)}
+        self.spec = spec
+        self.ensembles = {op: fit(data[op], weight_decay) for op in sorted(data)}
 
     @torch.no_grad()
     def beliefs(self, obs: Obs, costs: Tensor) -> Tensor:
         """[members, states, ops, slots, blueprints]: the asinh of the gain of each action that has a finite cost."""
-        table, choices = torch.zeros(MEMBERS, *costs.shape), costs.isfinite().nonzero()
+        table = torch.zeros(MEMBERS, *costs.shape)
+        choices = costs.isfinite().nonzero()
         for op, ensemble in self.ensembles.items():
             these = choices[choices[:, 1] == op]
             table[:, *these.T] = ensemble(gain_inputs(self.spec, obs, these))
@@ -361,7 +390,9 @@ class Explorer:
     """
 
     def __init__(self, teacher: Teacher, tasks: int, noise: float) -> None:
-        self.teacher, self.tasks, self.noise = teacher, tasks, noise
+        self.teacher = teacher
+        self.tasks = tasks
+        self.noise = noise
 
     def act(self, states: Sequence[State], trunks: Any) -> tuple[list[Action], Any]:
         trunks = trunks or [self.begin(range(n, len(states), self.tasks), states[n]) for n in range(self.tasks)]
@@ -533,17 +564,21 @@ def with_silent_memory(agent: Agent) -> Agent:
 
 
 def clone(args: Args, teacher: Teacher, episodes: Sequence[Episode], run: Run) -> Agent:
-    slots, tasks = max(len(e.states[0].slots) for e in episodes), sorted({episode.task for episode in episodes})
+    slots = max(len(e.states[0].slots) for e in episodes)
+    tasks = sorted({episode.task for episode in episodes})
     split = tasks[int((1 - HELD_OUT_SHARE) * len(tasks))]
-    seen, unseen = [e for e in episodes if e.task < split], [e for e in episodes if e.task >= split]
+    seen = [e for e in episodes if e.task < split]
+    unseen = [e for e in episodes if e.task >= split]
     lessons = draw_lessons(teacher.spec, seen, args.clone_states, slots)
     held_out = draw_lessons(teacher.spec, unseen, math.ceil(HELD_OUT_SHARE * args.clone_states), slots)
-    agent, sizes = Agent(teacher.spec, args.hidden_size, lstm_layers=0), jitter_sizes(teacher.spec, lessons.obs)
+    agent = Agent(teacher.spec, args.hidden_size, lstm_layers=0)
+    sizes = jitter_sizes(teacher.spec, lessons.obs)
     agent.normalizer.update(agent.normalizer.moments(lessons.obs))
     optimizer = torch.optim.Adam(agent.parameters(), eps=1e-5, fused=True)
 
     def play(obs: Obs, actions: Tensor | None = None) -> Output:
-        seen, starts = agent.normalizer(obs).apply(lambda x: x[None]), torch.ones(1, len(obs.legal), dtype=torch.bool)
+        seen = agent.normalizer(obs).apply(lambda x: x[None])
+        starts = torch.ones(1, len(obs.legal), dtype=torch.bool)
         return agent(seen, agent.initial_memory(len(obs.legal)), starts, None if actions is None else actions[None])
 
     for step in range(args.clone_steps):

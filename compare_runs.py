@@ -18,14 +18,12 @@ import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from esper_core import UserError
-from esper_harness import plots
-from esper_harness.cli import cli
-from esper_harness.errors import RunFailure, describe
-from esper_harness.evaluation import CONTROLS, read_rows
-from esper_harness.files import write_atomic, write_csv
-from esper_harness.folder import read_record
-from esper_harness.settings import check_writable
-from esper_harness.stats import estimate
+from esper_harness.base import RunFailure, estimate, write_atomic
+from esper_harness.base.errors import describe
+from esper_harness.base.files import write_csv
+from esper_harness.runs import cli, plots, read_record, read_rows
+from esper_harness.runs.evaluation import CONTROLS
+from esper_harness.tasks.settings import check_writable
 
 __all__ = ["Args", "main"]
 
@@ -77,7 +75,8 @@ def load(folders: Sequence[Path]) -> list[Result]:
         raise UserError("name at least one finished run folder")
     first, *others = results = [Result(folder, read_record(folder), read_rows(folder)) for folder in unique]
     for other in others:
-        ours, theirs = first.record["environment"], other.record["environment"]
+        ours = first.record["environment"]
+        theirs = other.record["environment"]
         names = [name for name in ours | theirs if name != "rules" and ours.get(name) != theirs.get(name)]
         changed = [f"{name} ({ours.get(name)} and {theirs.get(name)})" for name in names]
         if changed or [row["task"] for row in first.rows] != [row["task"] for row in other.rows]:
@@ -140,7 +139,8 @@ def summarise(groups: Groups, reference: str) -> list[dict[str, Any]]:
                 estimates["difference"] = estimate(scores, column(groups[reference], "score")[:, tasks])
             for name, _ in CONTROLS:
                 if having := [result for result in members if name in result.rows[0]]:
-                    control, grown = column(having, name)[:, tasks], column(having, "score")[:, tasks]
+                    control = column(having, name)[:, tasks]
+                    grown = column(having, "score")[:, tasks]
                     estimates |= {name: estimate(control), f"{name}_difference": estimate(control - grown)}
             for name in ("accuracy", "final_params", "train_flops", "inference_flops"):
                 row[name] = column(members, name)[:, tasks].mean()

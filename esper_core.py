@@ -5,18 +5,15 @@ make one permanent. Metrics, contributions and rent are in points throughout; fo
 """
 
 import functools
-import inspect
-import itertools
 import json
 import math
-import re
-from collections import Counter, OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from enum import IntEnum
 from types import MappingProxyType
-from typing import Annotated, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -47,6 +44,11 @@ class Range:
 
 
 NotNegative = Annotated[float, Range(0, math.inf, "0 or more")]
+
+Inputs = Any  # a tensor; a sequence of positional arguments; or a mapping of keywords
+Batch = Any  # (inputs, labels), or a mapping of keywords, with any labels under "labels"
+Batches = Iterable[Batch]
+LossFunction = Callable[[Any, Any], Tensor]
 
 
 class Op(IntEnum):
@@ -310,6 +312,19 @@ def random_stream(seed: int, device: torch.device | None = None) -> Iterator[Non
             generator.set_state(state)
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for a while. Each submodule gets its own mode back: a user may have frozen some."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes:  # through `train`, which a layer may override
+            if module.training != mode:
+                module.train(mode)
+
+
 # --------------------------------------------------------------------------------------------------------- blueprints
 
 KINDS = ("norm", "attention", "conv", "linear")
@@ -325,6 +340,9 @@ class Blueprint:
     build: Callable[[int], nn.Module]
     kind: str  # one of KINDS
     receptive_field: int = 1  # how many neighbouring positions it can tell apart, along one side
+
+    bypass: ClassVar[bool] = False  # as in a `Branch`
+    nonlinear: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -344,10 +362,6 @@ class Branch:
 
 
 Blueprints = Mapping[str, Blueprint | Branch]
-
-
-def has_branches(blueprints: Blueprints) -> bool:
-    return any(isinstance(blueprint, Branch) for blueprint in blueprints.values())
 
 
 class Residual(nn.Sequential):
@@ -542,13 +556,15 @@ class Layout:
 
     def to_seed(self, x: Tensor) -> Tensor:
         """As a `Blueprint`'s seed sees it."""
-        axes, wanted = (self.batch_axis, self.feature_axis), (0, 1 if x.ndim == 4 else x.ndim - 1)
+        axes = (self.batch_axis, self.feature_axis)
+        wanted = (0, 1 if x.ndim == 4 else x.ndim - 1)
         x = x if axes == wanted else x.movedim(axes, wanted)
         return x[:, None] if x.ndim == 2 else x
 
     def from_seed(self, y: Tensor) -> Tensor:
         y = y[:, 0] if self.kind == "vector" else y
-        axes, wanted = (0, 1 if y.ndim == 4 else y.ndim - 1), (self.batch_axis, self.feature_axis)
+        axes = (0, 1 if y.ndim == 4 else y.ndim - 1)
+        wanted = (self.batch_axis, self.feature_axis)
         return y if axes == wanted else y.movedim(axes, wanted)
 
     def noise(self, samples: int) -> Tensor:
@@ -670,7 +686,9 @@ class SeedSlot(nn.Module):
 
     def __init__(self, site: Site, blueprints: Blueprints, rules: Rules) -> None:
         super().__init__()
-        self.site, self.blueprints, self.rules = site, dict(blueprints), rules
+        self.site = site
+        self.blueprints = dict(blueprints)
+        self.rules = rules
         self.state = SlotState()
         self.seed: nn.Module | None = None
         self.gate: nn.Linear | None = None
@@ -684,14 +702,19 @@ class SeedSlot(nn.Module):
         self.hooks: list[Any] = []
         self.register_state_dict_post_hook(save_record)
 
+    @property
+    def may_bypass(self) -> bool:
+        return any(blueprint.bypass for blueprint in self.blueprints.values())
+
     def attach(self, host: nn.Module) -> None:
-        site, holder = self.site, host.get_submodule(self.site.holder)
+        site = self.site
+        holder = host.get_submodule(self.site.holder)
         self.hooks = [
             # First, so that other hooks see the seed's effect whether they came before this one or after.
             host.get_submodule(site.place.name).register_forward_hook(self.on_output, prepend=True, with_kwargs=True),
             holder.register_load_state_dict_pre_hook(self.on_load),
         ]
-        if site.source not in (None, site.place.name) and has_branches(self.blueprints):
+        if site.source not in (None, site.place.name) and self.may_bypass:
             source = host.get_submodule(site.source or "")
             self.hooks.append(source.register_forward_pre_hook(self.on_source, with_kwargs=True))
         holder.add_module(self.site.key, self.train(holder.training))
@@ -732,7 +755,8 @@ class SeedSlot(nn.Module):
         if self.gate is None:
             return y if self.state.alpha == 1 else torch.lerp(x, y, self.state.alpha)
         # One weight for each image, or for each token: pooling over tokens would leak later ones.
-        layout, grid = self.site.layout, self.site.layout.to_seed(x)
+        layout = self.site.layout
+        grid = self.site.layout.to_seed(x)
         features = cast(channel_means(grid) if x.ndim == 4 else grid, self.gate.weight.dtype)
         weight = self.state.alpha * self.gate(F.layer_norm(features, features.shape[-1:])).sigmoid()
         weight = layout.from_seed(weight[:, :, None, None] if x.ndim == 4 else weight)
@@ -750,7 +774,8 @@ class SeedSlot(nn.Module):
 
     def run_seed(self, x: Tensor, source: Tensor) -> Tensor:
         assert self.seed is not None
-        layout, dtype = self.site.layout, next(self.seed.parameters(), x).dtype
+        layout = self.site.layout
+        dtype = next(self.seed.parameters(), x).dtype
         if not self.branch:
             return cast(layout.from_seed(self.seed(cast(layout.to_seed(x), dtype))), x.dtype)
         grid = self.site.read_layout(self.bypass).to_grid(source)
@@ -775,9 +800,10 @@ class SeedSlot(nn.Module):
             raise UserError(f"the saved model has a {name} seed, which is not in the blueprint table")
         blueprint = self.blueprints[name]
         self.branch = isinstance(blueprint, Branch)
-        self.bypass = isinstance(blueprint, Branch) and blueprint.bypass
+        self.bypass = blueprint.bypass
         with random_stream(self.random_seed):
-            self.seed, self.gate = build_seed(blueprint, self.site), None
+            self.seed = build_seed(blueprint, self.site)
+            self.gate = None
             if blend == "gated":
                 self.gate = nn.Linear(self.site.place.width, 1)
                 nn.init.zeros_(self.gate.weight)
@@ -788,7 +814,9 @@ class SeedSlot(nn.Module):
 
     def empty(self, state: SlotState) -> None:
         self.seed = self.gate = self.source = None
-        self.state, self.branch, self.bypass = state, False, False
+        self.state = state
+        self.branch = False
+        self.bypass = False
 
     def germinate(self, name: str, blend: str, random_seed: int, like: Tensor, why: str = "") -> None:
         if self.state.stage != Stage.DORMANT:
@@ -803,7 +831,8 @@ class SeedSlot(nn.Module):
     @torch.no_grad()
     def output_is_sound(self, like: Tensor) -> bool:
         assert self.seed is not None
-        layout, dtype = self.site.layout, torch.promote_types(like.dtype, torch.float32)
+        layout = self.site.layout
+        dtype = torch.promote_types(like.dtype, torch.float32)
         with evaluating(self), random_stream(self.random_seed, like.device):
             x = layout.noise(2).to(like.device, dtype)
             if self.branch:
@@ -845,7 +874,8 @@ class SeedSlot(nn.Module):
 
     def begin_epoch(self) -> None:
         """Whatever changes the model's output happens here, so the model that was measured is the one that stands."""
-        state, self.incubated_steps = self.state, 0
+        state = self.state
+        self.incubated_steps = 0
         if state.stage in LIVE and 0 < self.rules.stage_limit_epochs <= state.epochs_in_stage:
             self.cull("time limit", f"it has been {state.stage.name.lower()} for {state.epochs_in_stage} epochs")
         elif state.stage == Stage.BLENDING:
@@ -854,7 +884,8 @@ class SeedSlot(nn.Module):
 
     def end_epoch(self, gain: float, contribution: float | None, gradient_rms: float, host_rms: float) -> None:
         """Take in an epoch's measurements: `gain` is the change in the model's validation metric."""
-        old, self.incubated_steps = self.state, 0
+        old = self.state
+        self.incubated_steps = 0
         self.state = replace(old, epochs_in_stage=old.epochs_in_stage + 1, embargo_left=max(0, old.embargo_left - 1))
         if self.seed is not None:
             ratio = min(gradient_rms / max(host_rms, 1e-12), 1e6) if math.isfinite(gradient_rms + host_rms) else 0.0
@@ -884,7 +915,8 @@ class SeedSlot(nn.Module):
             self.empty(state)
         elif (state.blueprint, state.blend, self.random_seed) != present:
             self.build(state.blueprint, state.blend, like)
-        self.state, self.scales = state, tuple(saved["scales"])
+        self.state = state
+        self.scales = tuple(saved["scales"])
 
     def on_load(self, holder: nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Make room for the saved seed, whose weights torch loads next. A state with no seed here removes ours."""
@@ -904,444 +936,12 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 # -------------------------------------------------------------------------------------------------------------- hosts
 
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d)
-ATTENTIONS = (CausalAttention, nn.MultiheadAttention)
-NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm, nn.InstanceNorm2d, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
-WEIGHTED = (*CONVOLUTIONS, nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.RNNBase)
-MASK_WORDS = re.compile("mask|cache|past")
-Inputs = Any  # a tensor; a sequence of positional arguments; or a mapping of keywords
-Batch = Any  # (inputs, labels), or a mapping of keywords, with any labels under "labels"
-Batches = Iterable[Batch]
-LossFunction = Callable[[Any, Any], Tensor]
-
-
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """For [batch, classes] and for [batch, tokens, classes]."""
-    return F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten())
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: map_tensors(function, part) for key, part in value.items()}
-    if isinstance(value, tuple | list):
-        return [map_tensors(function, part) for part in value]
-    return function(value) if isinstance(value, Tensor) else value
-
-
-def all_tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, Mapping | tuple | list):
-        return [x for part in (value.values() if isinstance(value, Mapping) else value) for x in all_tensors(part)]
-    return [value] if isinstance(value, Tensor) else []
-
-
-def unpack(batch: Batch, device: torch.device) -> tuple[Inputs, Any]:
-    """A batch's inputs and labels, on the device."""
-    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
-    if not (is_pair or isinstance(batch, Mapping)) or not all_tensors(batch[0] if is_pair else batch):
-        raise UserError("a batch must be (inputs, labels), or a mapping that the model takes as keywords, of tensors")
-    # Elsewhere than on CUDA, a copy that does not block can outlive its source.
-    batch = map_tensors(lambda x: x.to(device, non_blocking=device.type == "cuda"), batch)
-    return (batch, batch.get("labels")) if isinstance(batch, Mapping) else (batch[0], batch[1])
-
-
-def call_host(host: nn.Module, inputs: Inputs) -> Any:
-    if not isinstance(inputs, Mapping):
-        return host(inputs) if isinstance(inputs, Tensor) else host(*inputs)
-    takes_labels = "labels" in inspect.signature(host.forward).parameters
-    return host(**{key: value for key, value in inputs.items() if key != "labels" or takes_labels})
-
-
-def repeat_first(inputs: Inputs, samples: int) -> Inputs:
-    """A batch of the first sample alone. A tensor of another length than the first, such as a mask, stays whole."""
-    rows = all_tensors(inputs)[0].shape[:1]
-    return map_tensors(lambda x: x[[0] * samples] if x.shape[:1] == rows else x, inputs)
-
-
-def output_part(output: Any, name: Literal["logits", "loss"]) -> Tensor | None:
-    """An output is the logits, a tuple that starts with them, or a mapping or object that names its parts."""
-    if isinstance(output, Mapping):
-        return output.get(name)
-    if isinstance(main_output(output), Tensor) and not hasattr(output, name):
-        return main_output(output) if name == "logits" else None
-    return getattr(output, name, None)
-
-
-def slots_of(host: nn.Module) -> list[SeedSlot]:
-    return [module for module in host.modules() if isinstance(module, SeedSlot)]
-
-
-def own_modules(host: nn.Module) -> dict[str, nn.Module]:
-    """The host's modules by name, without its slots and seeds."""
-    return dict(host.named_modules(memo=set(slots_of(host))))
-
-
-def own_parameters(host: nn.Module) -> list[nn.Parameter]:
-    return list(dict.fromkeys(p for module in own_modules(host).values() for p in module.parameters(recurse=False)))
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode for a while. Each submodule gets its own mode back: a user may have frozen some."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes:  # through `train`, which a layer may override
-            if module.training != mode:
-                module.train(mode)
-
-
-@contextmanager
-def muting(slots: Iterable[SeedSlot]) -> Iterator[None]:
-    """For a while, the host runs as if these slots were empty."""
-    slots = [slot for slot in slots if not slot.muted]
-    for slot in slots:
-        slot.muted = True
-    try:
-        yield
-    finally:
-        for slot in slots:
-            slot.muted = False
-
-
-@contextmanager
-def inspecting(host: nn.Module) -> Iterator[None]:
-    """The bare host in eval mode, with every submodule really called. It leaves no trace on the random stream."""
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    device = next(host.parameters()).device
-    try:
-        eager = torch.compiler.set_stance("force_eager")
-        with eager, evaluating(host), muting(slots_of(host)), random_stream(0, device):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    """One run of one module, in a forward pass of two samples."""
-
-    name: str
-    module: nn.Module
-    started: int  # on a clock that ticks whenever a module starts or finishes
-    finished: int
-    input: Tensor | None  # the first tensor
-    tensor_inputs: int
-    output: Any
-    input_batch_axis: int | None = None  # None unless exactly one axis follows the batch size
-    output_batch_axis: int | None = None
-
-
-def record_calls(host: nn.Module, inputs: Inputs) -> list[Call]:
-    calls: list[Call] = []
-    running: list[int] = []
-    clock = itertools.count()
-
-    def finish(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        tensors = {id(value) for value in (*args, *kwargs.values()) if isinstance(value, Tensor)}
-        calls.append(Call(name, module, running.pop(), next(clock), first_tensor(args, kwargs), len(tensors), output))
-
-    with ExitStack() as hooks, torch.no_grad(), inspecting(host):
-        for name, module in own_modules(host).items():
-            hooks.enter_context(module.register_forward_pre_hook(lambda *_: running.append(next(clock))))
-            hooks.enter_context(module.register_forward_hook(functools.partial(finish, name), with_kwargs=True))
-        call_host(host, inputs)
-    return calls
-
-
-def batch_axis(small: Any, large: Any) -> int | None:
-    if not (isinstance(small, Tensor) and isinstance(large, Tensor)):
-        return None
-    axes = [axis for axis, (a, b) in enumerate(zip(small.shape, large.shape, strict=False)) if a != b]
-    return axes[0] if len(axes) == 1 else None
-
-
-def trace(host: nn.Module, example: Inputs) -> list[Call]:
-    """Every submodule's run, in the order in which they finish. A pass with three samples finds the batch axes."""
-    larger = {call.name: call for call in record_calls(host, repeat_first(example, 3))}
-    calls = record_calls(host, repeat_first(example, 2))
-    for i, call in enumerate(calls):
-        other = larger.get(call.name, call)
-        output_axis = batch_axis(main_output(call.output), main_output(other.output))
-        calls[i] = replace(call, input_batch_axis=batch_axis(call.input, other.input), output_batch_axis=output_axis)
-    return calls
-
-
-def is_activation(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point() and x.ndim in (2, 3, 4)
-
-
-def slot_problems(host: nn.Module, calls: Sequence[Call]) -> dict[str, str | None]:
-    """For each module, why it cannot have a slot, or None."""
-    problems: dict[str, str | None] = dict.fromkeys(own_modules(host), "never fires")
-    runs = Counter(call.name for call in calls)
-    for call in calls:
-        y, problem = main_output(call.output), None
-        if runs[call.name] > 1:
-            problem = f"fires {runs[call.name]} times in one forward pass"
-        elif not isinstance(y, Tensor):
-            problem = f"returns a {type(y).__name__}"
-        elif not is_activation(y):
-            problem = f"returns a {y.dtype} tensor with {y.ndim} axes"
-        elif call.output_batch_axis is None:
-            problem = "returns a tensor without exactly one batch axis"
-        problems[call.name] = problem
-    del problems[""]
-    return problems
-
-
-def check_slot_names(names: Sequence[str], problems: Mapping[str, str | None]) -> None:
-    for name in names:
-        if name not in problems:
-            valid = " ".join(other for other, problem in problems.items() if not problem)
-            raise UserError(f"--slots: the host has no module {name!r}. Valid names: {valid}")
-        if names.count(name) > 1:
-            raise UserError(f"--slots: {name!r} is listed twice")
-        if problems[name]:
-            raise UserError(f"--slots: {name!r} {problems[name]}; a slot must fire once and get one float tensor")
-
-
-def find_layout(x: Tensor, batch: int, features_last: bool, width: int) -> Layout:
-    """The features are at whichever end has `width` of them; if both have, or neither, as `features_last` says."""
-    others = [axis for axis in range(x.ndim) if axis != batch]
-    ends = (others[-1], others[0]) if features_last else (others[0], others[-1])
-    features = next((axis for axis in ends if x.shape[axis] == width), ends[0])
-    positions = tuple(x.shape[axis] for axis in others if axis != features)
-    kind = ("vector", "tokens" if features == others[-1] else "map1d", "map2d")[len(positions)]
-    return Layout(kind, batch, features, x.shape[features], positions)
-
-
-def output_layout(call: Call, calls: Sequence[Call]) -> Layout:
-    """The last layer with weights tells where the features are."""
-    y, layers = main_output(call.output), [c for c in calls if isinstance(c.module, WEIGHTED)]
-    writer = next((c for c in reversed(layers) if c.finished <= call.finished), None)
-    if writer is None:
-        return find_layout(y, call.output_batch_axis or 0, y.ndim < 4, 0)
-    written, first = main_output(writer.output), isinstance(writer.module, CONVOLUTIONS)
-    width = written.shape[1 if first else -1]
-    if isinstance(writer.module, nn.LayerNorm) and type(writer.module) is not nn.LayerNorm:  # such as a LayerNorm2d
-        first, width = written.ndim == 4, writer.module.normalized_shape[-1]
-    first |= y.ndim == 4 and written.ndim != 4  # tokens that were folded into a map
-    return find_layout(y, call.output_batch_axis or 0, not first, width)
-
-
-def input_layout(call: Call, calls: Sequence[Call]) -> Layout:
-    """The next layer with weights tells where the features are."""
-    assert call.input is not None
-    reader = next((c for c in calls if isinstance(c.module, WEIGHTED) and c.started >= call.started), call)
-    convolves = isinstance(reader.module, CONVOLUTIONS)
-    width = 0 if reader.input is None else reader.input.shape[1 if convolves else -1]
-    return find_layout(call.input, call.input_batch_axis or 0, not convolves and call.input.ndim < 4, width)
-
-
-def find_source(call: Call, since: int, calls: Sequence[Call]) -> Call | None:
-    """Where the block begins that ends in `call`. The previous slot finished at `since`; for the first slot, at -1."""
-    root, runs = calls[-1], Counter(c.name for c in calls)
-    usable = [c for c in calls if runs[c.name] == 1 and is_activation(c.input) and c.input_batch_axis is not None]
-    usable = sorted((c for c in usable if c.started <= call.started), key=lambda c: c.started)
-    if since < 0 and usable and usable[0] is root:  # the data itself, at a submodule if one gets it unchanged
-        return next((c for c in usable[1:] if c.input is root.input), root)
-    if count_params(call.module):
-        return next((c for c in usable if c is call), None)
-    return next((c for c in usable if c is not root and c.started > since and count_params(c.module)), None)
-
-
-def find_holder(call: Call, calls: Sequence[Call], modules: Mapping[str, nn.Module]) -> str:
-    """The last plain layer with weights up to this call, or else the next one, or else any module with weights."""
-    weighted = [name for name, module in modules.items() if list(module.parameters(recurse=False))]
-    runs, parents = Counter(c.name for c in calls), {name.rpartition(".")[0] for name in modules if name}
-    layers = [c for c in calls if c.name in weighted and c.name not in parents and runs[c.name] == 1]
-    before = [c.name for c in reversed(layers) if c.finished <= call.finished]
-    return [*before, *(c.name for c in layers), *weighted][0]
-
-
-def may_use_masks(calls: Sequence[Call]) -> bool:
-    """Whether the host takes more than its data, or takes a sequence and has a part that takes a mask or a cache."""
-    root = calls[-1]
-    if len(inspect.signature(root.module.forward).parameters) > 1:
-        return True
-    if root.input is not None and root.input.ndim == 4:
-        return False
-    kinds = {type(call.module) for call in calls}
-    named = any(MASK_WORDS.search(name) for kind in kinds for name in inspect.signature(kind.forward).parameters)
-    return named or any(call.tensor_inputs > 1 for call in calls)
-
-
-def describe_place(name: str, depth: float, layout: Layout, block: Sequence[nn.Module]) -> Place:
-    size = max(layout.positions, default=1)
-    kernels = [max(module.kernel_size) for module in block if isinstance(module, CONVOLUTIONS)]
-    kernels += [size for module in block if isinstance(module, ATTENTIONS)]
-    return Place(
-        name=name,
-        family="cnn" if layout.kind == "map2d" else "transformer",
-        depth=depth,
-        width=layout.width,
-        spatial_size=size,
-        kernel_size=max([1, *kernels]),
-        normalised=any(isinstance(module, NORMS) for module in block),
-        block_params=sum(p.numel() for module in set(block) for p in module.parameters(recurse=False)),
-        layout=layout.kind,
-    )
-
-
-def probe(host: nn.Module, names: Sequence[str], example: Inputs) -> list[Site]:
-    """The site of each named module, in the order in which they run."""
-    calls, modules = trace(host, example), own_modules(host)
-    check_slot_names(names, slot_problems(host, calls))
-    masked, causal = may_use_masks(calls), calls[-1].input is None or calls[-1].input.ndim < 4
-    channels_last = any(p.ndim == 4 and p.stride(3) != 1 for p in host.parameters())
-    sites: list[Site] = []
-    since = -1
-    for call in (call for call in calls if call.name in names):
-        layout, source = output_layout(call, calls), find_source(call, since, calls)
-        block = [c.module for c in calls if since < c.finished <= call.finished]
-        place = describe_place(call.name, len(sites) / max(1, len(names) - 1), layout, block)
-        holder, source_layout = find_holder(call, calls, modules), input_layout(source, calls) if source else None
-        sites.append(
-            Site(place, layout, holder, source.name if source else None, source_layout, channels_last, masked, causal)
-        )
-        since = call.finished
-    return sites
-
-
-def activation_statistics(grid: Tensor, source: Tensor | None) -> Tensor:
-    """The mean, the standard deviation, the share of dead channels, and the source's RMS."""
-    rows = grid[:32].flatten(0, -2).float()
-    mean = rows.mean()
-    std, dead = (rows - mean).square().mean().sqrt(), ((rows - rows[0]).abs().sum(0) == 0).float().mean()
-    return torch.stack([mean, std, dead, std if source is None else source.float().square().mean().sqrt()])
-
-
-class GrownModel(nn.Module):
-    """Gives `host` its slots, and looks at them together. The seeds are the host's own: calling it runs them too.
-
-    Slots that the host has already are replaced, and their seeds are carried over.
-    """
-
-    def __init__(
-        self,
-        host: nn.Module,
-        slots: Sequence[str],
-        example: Inputs,
-        blueprints: Blueprints = BLUEPRINTS,
-        rules: Rules | None = None,
-    ) -> None:
-        super().__init__()
-        self.host, self.rules = host, rules or Rules()
-        self.host_params = sum(p.numel() for p in own_parameters(host))
-        grown = {slot.site.place.name: slot for slot in slots_of(host) if slot.seed is not None}
-        sites = probe(host, [*slots, *(name for name in grown if name not in slots)], example)
-        for slot in slots_of(host):
-            slot.remove_from(host)
-        self.slots = [grown.get(site.place.name) or SeedSlot(site, blueprints, self.rules) for site in sites]
-        for slot in self.slots:
-            slot.blueprints, slot.rules = slot.blueprints | dict(blueprints), self.rules
-            slot.attach(host)
-            if slot.state.blueprint not in (None, *slot.blueprints):
-                raise UserError(f"the host has a {slot.state.blueprint} seed, which is not in the blueprint table")
-        self.sizes = [{seed: size for seed, size in s.offers().items() if seed[0] in blueprints} for s in self.slots]
-        self.register_load_state_dict_pre_hook(migrate_version_1)
-
-    def forward(self, x: Any = None, *more: Any, **keywords: Any) -> Any:
-        return self.host(**keywords) if x is None else self.host(x, *more, **keywords)
-
-    @property
-    def params(self) -> int:
-        return self.host_params + sum(slot.state.params for slot in self.slots)
-
-    @property
-    def room(self) -> float:
-        """The parameters that may still be added."""
-        return self.rules.max_growth * self.host_params - self.params
-
-    def neighbour(self, slot: SeedSlot) -> Tensor:
-        """A weight of the host beside this slot, which tells a new seed its device and precision."""
-        return next(self.host.get_submodule(slot.site.holder).parameters(recurse=False))
-
-    def fitting(self, index: int) -> list[tuple[str, str]]:
-        """G0: the blueprints and blends that this slot can take now."""
-        room, dormant = self.room, self.slots[index].state.stage == Stage.DORMANT
-        return [seed for seed, params in self.sizes[index].items() if dormant and params <= room]
-
-    def watch(self, inputs: Inputs) -> tuple[Any, Tensor]:
-        """One forward pass: its output, and `activation_statistics` of what the host handed each slot."""
-        sources: dict[SeedSlot, Tensor | None] = {}
-        statistics: dict[SeedSlot, Tensor] = {}
-
-        def note_source(slot: SeedSlot, module: nn.Module, args: Any, kwargs: Any) -> None:
-            sources[slot] = first_tensor(args, kwargs)
-
-        def note(slot: SeedSlot, module: nn.Module, args: Any, output: Any) -> None:
-            statistics[slot] = activation_statistics(slot.site.layout.to_grid(main_output(output)), sources.get(slot))
-
-        with ExitStack() as hooks:
-            for slot in self.slots:
-                place = self.host.get_submodule(slot.site.place.name)
-                hooks.enter_context(place.register_forward_hook(functools.partial(note, slot), prepend=True))
-                if slot.site.source is not None and has_branches(slot.blueprints):
-                    source, hook = self.host.get_submodule(slot.site.source), functools.partial(note_source, slot)
-                    hooks.enter_context(source.register_forward_pre_hook(hook, with_kwargs=True))
-            output = call_host(self.host, inputs)
-        unreached = torch.zeros(4, device=next(self.host.parameters()).device)
-        return output, torch.stack([statistics.get(slot, unreached).to(unreached.device) for slot in self.slots])
-
-    @torch.no_grad()
-    def measure(self, batches: Batches, loss_function: LossFunction = cross_entropy) -> dict[str, Tensor]:
-        """For class logits: loss, accuracy, chance, and for slot i `contribution/i`, `mean/i`, `std/i` and `dead/i`."""
-        device, labels = next(self.host.parameters()).device, 0
-        sums: dict[str, Any] = defaultdict(float)
-        first: dict[str, Tensor] = {}
-        with evaluating(self), random_stream(0, device):
-            for inputs, y in (unpack(batch, device) for batch in batches):
-                logits, statistics = self.watch(inputs)
-                hits, labels = 100 * (logits.argmax(-1) == y).sum(), labels + y.numel()
-                sums["loss"] += y.numel() * loss_function(logits, y).float()
-                sums["accuracy"] += hits
-                first.setdefault("chance", torch.tensor(100 / logits.shape[-1], device=device))
-                for i, slot in enumerate(self.slots):
-                    first = dict(zip((f"mean/{i}", f"std/{i}", f"dead/{i}"), statistics[i], strict=False)) | first
-                    if slot.state.alpha > 0:
-                        with muting([slot]):
-                            answers = call_host(self.host, inputs).argmax(-1)
-                        sums[f"contribution/{i}"] += hits - 100 * (answers == y).sum()
-        if not labels:
-            raise UserError("the validation batches are empty; pass a list or a DataLoader, which can be read again")
-        return {name: total / labels for name, total in sums.items()} | first
-
-    def get_extra_state(self) -> Tensor:
-        """The stages of the empty slots, which the host's own state dict leaves out."""
-        return to_record([None if slot.seed is not None else asdict(slot.state) for slot in self.slots])
-
-    def set_extra_state(self, state: Tensor) -> None:
-        for slot, saved in zip(self.slots, from_record(state), strict=False):
-            if saved is not None:
-                slot.empty(SlotState.from_dict(saved))
-
-
-def migrate_version_1(model: GrownModel, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-    """The first release kept seeds beside the host, under `seeds.0`, `seeds.1` and so on."""
-    if f"{prefix}seeds.0._extra_state" not in state_dict:
-        return
-    empty = []
-    for i, slot in enumerate(model.slots):
-        old, new = f"{prefix}seeds.{i}.", f"{prefix}host.{slot.site.path}."
-        if (saved := state_dict.pop(old + "_extra_state", None)) is None:
-            raise UserError(f"the saved model has {i} slots, and this one has {len(model.slots)}")
-        state = saved["state"] | {key: Stage[saved["state"][key]] for key in ("stage", "previous_stage")}
-        empty.append(None if state["blueprint"] else state)
-        if state["blueprint"]:
-            state_dict[new + RECORD] = to_record(slot.describe() | saved | {"state": state})
-        for key in [key for key in state_dict if key.startswith(old)]:
-            state_dict[new + key.removeprefix(old)] = state_dict.pop(key)
-    state_dict[prefix + "_extra_state"] = to_record(empty)
-
 
 class Distort(nn.Module):
     def __init__(self, gain: float, shift: float) -> None:
         super().__init__()
-        self.gain, self.shift = gain, shift
+        self.gain = gain
+        self.shift = shift
 
     def forward(self, x: Tensor) -> Tensor:
         x = x if self.gain == 1 else x * self.gain
@@ -1371,7 +971,8 @@ Faults = Mapping[str, Sequence[int]]  # the blocks that have each fault
 
 def draw_faults(kind: str, blocks: int, rng: np.random.Generator) -> dict[str, list[int]]:
     """Place the faults of a kind of host, such as "blind+loud", at random blocks."""
-    faults, single = {}, list(rng.permutation(blocks))
+    faults = {}
+    single = list(rng.permutation(blocks))
     for fault in kind.split("+") if kind != "healthy" else ():
         if fault in ("blind", "no_mlp", "no_attention"):  # in every block, or in all but one
             spared = rng.integers(2 * blocks)
@@ -1399,7 +1000,8 @@ def cnn_host(channels: int, classes: int, widths: Sequence[int], faults: Faults)
             block.append(nn.BatchNorm2d(width, momentum=0.3))  # episodes are too short for the usual 0.1
         block.append(nn.ReLU(inplace=not isinstance(block[-1], Pointwise)))  # on a view, autograd would copy
         block.extend(Distort(*DISTORTIONS[fault]) for fault in DISTORTIONS if i in faults.get(fault, ()))
-        layers[f"block{i + 1}"], channels = block, width
+        layers[f"block{i + 1}"] = block
+        channels = width
     layers["head"] = nn.Sequential(GlobalPool(), nn.Linear(channels, classes))
     return nn.Sequential(layers)
 
@@ -1407,7 +1009,8 @@ def cnn_host(channels: int, classes: int, widths: Sequence[int], faults: Faults)
 class TokenEmbedding(nn.Module):
     def __init__(self, classes: int, context: int, width: int) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(classes, width), nn.Parameter(0.3 * torch.randn(context, width))
+        self.tokens = nn.Embedding(classes, width)
+        self.positions = nn.Parameter(0.3 * torch.randn(context, width))
         nn.init.normal_(self.tokens.weight, std=0.3)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -1537,3 +1140,17 @@ def make_reward(config: RewardConfig, gamma: float) -> Reward:
         return {name: config.reward_scale * points for name, points in components.items()}
 
     return reward
+
+
+if TYPE_CHECKING:
+    from esper_harness.growth import GrownModel
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Released names that are the harness's now. Python also asks for such names as `__path__`."""
+        if not name.startswith("__"):
+            from esper_harness import released
+
+            if name in released.LEFT_THE_CORE:
+                return released.from_the_core(name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,6 +5,11 @@ python heuristic_baseline.py --env-id zoo --policy lookup --tune-episodes 4000
 python heuristic_baseline.py --policy schedule --plan 0:block1:cnn.norm:linear 1:block2:cnn.conv_light:linear
 """
 
+# Each generation of seeds has its own policies and its own tuner:
+#   blended seeds    `Heuristic`, `Schedule`, `Lookup`   `Tuner` races one-parameter changes within a `Space`
+#   identity seeds   `Recipes`                           `RecipeTuner` samples from a Gaussian process
+# `make_policy`, near the end, chooses among them.
+
 import itertools
 import json
 import math
@@ -20,38 +25,18 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
 import torch
 from torch import Tensor
 
-from esper_core import (
-    BLENDS,
-    BLUEPRINTS,
-    WAIT,
-    Action,
-    Op,
-    Place,
-    State,
-    UserError,
-    derive_seed,
-    is_ransomware,
-)
-from esper_harness.checkpoint import read_json
-from esper_harness.cli import cli, experiment
-from esper_harness.env import task_id
-from esper_harness.evaluation import evaluate, read_rows
-from esper_harness.files import write_atomic
-from esper_harness.folder import read_record
-from esper_harness.identity import IDENTITY_BLUEPRINTS
-from esper_harness.observation import rent_of_keeping
-from esper_harness.pool import Pool
-from esper_harness.recording import Recording, record
-from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, Natural, NotNegative, Share, between, flag_names
-from esper_harness.zoo import ZOO_KINDS
+from esper_core import BLENDS, BLUEPRINTS, WAIT, Action, Op, Place, State, UserError, derive_seed, is_ransomware
+from esper_harness.base import read_json, write_atomic
+from esper_harness.episodes import Pool
+from esper_harness.growth import IDENTITY_BLUEPRINTS, rent_of_keeping
+from esper_harness.runs import Recording, Run, cli, evaluate, experiment, read_record, read_rows, record
+from esper_harness.tasks import ZOO_KINDS, Count, Experiment, Natural, NotNegative, Share, between, flag_names, task_id
 
 __all__ = ["Args", "Everywhere", "Heuristic", "Thresholds", "main"]
 
 PARAMS_VERSION = 1  # of params.json
 UNTUNABLE = ("everywhere", "random", "none")
 Params = dict[str, Any]  # plain values, so that they fit in a checkpoint
-Planting = tuple[int, int, str, str, str]  # epoch, slot, blueprint, blend, and why
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,7 +182,8 @@ class Policy:
     """A controller whose behaviour follows from `params`. It notes the ones that it reads, for the tuner."""
 
     def __init__(self, params: Params) -> None:
-        self.params, self.used = params, set[str]()
+        self.params = params
+        self.used = set[str]()
 
     def __getitem__(self, key: str) -> Any:
         self.used.add(key)
@@ -209,6 +195,9 @@ class Policy:
     def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
         memory = memory or [{} for _ in states]
         return [self.decide(state, notes) for state, notes in zip(states, memory, strict=True)], memory
+
+
+NEEDS = ("for_bad_scale", "for_blind", "for_unnormalised", "for_other")  # the most urgent first
 
 
 class Heuristic(Policy):
@@ -225,25 +214,27 @@ class Heuristic(Policy):
         room = sum(slot.blueprint is not None for slot in state.slots) < self["max_seeds"]
         if not (ready and room and state.epochs - state.epoch >= self["min_epochs_left"]):
             return WAIT
-        order = range(len(state.slots))[:: -1 if self["deepest_first"] else 1]
-        for (_, need), slot in sorted(((self.need(state, i), i) for i in order), key=lambda pair: pair[0]):
-            if action := self.remedy(state, slot, need):
-                return action.because(f"the rule {need}, after a plateau of {state.plateau_epochs} epochs")
+        slots = sorted(range(len(state.slots)), reverse=self["deepest_first"])
+        needs = {slot: self.need(state, slot) for slot in slots}
+        for slot in sorted(slots, key=lambda slot: NEEDS.index(needs[slot])):
+            if action := self.remedy(state, slot, needs[slot]):
+                return action.because(f"the rule {needs[slot]}, after a plateau of {state.plateau_epochs} epochs")
         return WAIT
 
-    def need(self, state: State, slot: int) -> tuple[int, str]:
+    def need(self, state: State, slot: int) -> str:
         if scale_fault(state, slot, self["scale_limit"], self["offset_limit"]):
-            return 0, "for_bad_scale"
+            return "for_bad_scale"
         if is_blind(state.places[slot]):
-            return 1, "for_blind"
-        return (3, "for_other") if state.places[slot].normalised else (2, "for_unnormalised")
+            return "for_blind"
+        return "for_other" if state.places[slot].normalised else "for_unnormalised"
 
     def remedy(self, state: State, slot: int, need: str) -> Action | None:
         """The blueprint for this need; failing that, the dearest of the same kind that is affordable."""
-        name, family = self[need], state.places[slot].family
+        name = self[need]
+        family = state.places[slot].family
         if name == "auto":
-            usual = {"cnn": ("conv_light", "bottleneck"), "transformer": ("attention", "mlp_small")}
-            name = usual[family][need != "for_blind"]
+            sight, capacity = ("conv_light", "bottleneck") if family == "cnn" else ("attention", "mlp_small")
+            name = sight if need == "for_blind" else capacity
         wanted = next((b for b in state.blueprints if b.name == f"{family}.{name}"), None)
         others = [b for b in state.blueprints if wanted and b.kind == wanted.kind]
         for blueprint in sorted(others, key=lambda b: (b is not wanted, -b.rent_points[slot])):
@@ -254,22 +245,34 @@ class Heuristic(Policy):
         return None
 
 
+class Planting(NamedTuple):
+    epoch: int
+    slot: int
+    blueprint: str
+    blend: str
+    why: str
+
+
 class Schedule(Policy):
     """An open-loop plan: `params[slot]` is (epoch, blueprint, blend) or None. Proven seeds are kept."""
 
     def plan(self, state: State) -> list[Planting]:
-        entries = [(key, self[key]) for key in self.params]
         names = [place.name for place in state.places]
-        slots = {key: names.index(key.partition("#")[0]) for key in self.params}
-        return sorted((e[0], slots[key], e[1], e[2], f"the plan has it from epoch {e[0]}") for key, e in entries if e)
+        plan = []
+        for key in self.params:  # a slot's second entry has a key such as "block1#2"
+            if entry := self[key]:
+                epoch, blueprint, blend = entry
+                slot = names.index(key.partition("#")[0])
+                plan.append(Planting(epoch, slot, blueprint, blend, f"the plan has it from epoch {epoch}"))
+        return sorted(plan)
 
     def decide(self, state: State, memory: dict[str, Any]) -> Action:
         if "plan" not in memory:
             memory["plan"] = self.plan(state)
-        for entry in memory["plan"]:  # one that is due but blocked stays due
-            if entry[0] <= state.epoch and (action := germinate(state, *entry[1:4])):
-                memory["plan"].remove(entry)
-                return action.because(entry[4])
+        for due in memory["plan"]:  # one that is due but blocked stays due
+            if due.epoch <= state.epoch and (action := germinate(state, due.slot, due.blueprint, due.blend)):
+                memory["plan"].remove(due)
+                return action.because(due.why)
         return next(iter(tend(state, math.inf, False)), WAIT)
 
 
@@ -282,14 +285,19 @@ class Lookup(Schedule):
     """A plan for each host, looked up from its places as they are before training: `params["slot/kind"]`."""
 
     def plan(self, state: State) -> list[Planting]:
-        kinds = sorted((PLACE_KINDS.index(self.kind(state, i)), i) for i in range(len(state.places)))
-        cells = [(i, f"{state.places[i].name}/{PLACE_KINDS[kind]}") for kind, i in kinds]
-        plan = [(e[0], i, e[1], e[2], f"the table's cell {cell}") for i, cell in cells if (e := self[cell])]
-        return sorted(plan, key=lambda planting: planting[0])
+        kinds = [self.kind(state, slot) for slot in range(len(state.places))]
+        plan = []
+        for slot in sorted(range(len(kinds)), key=lambda slot: PLACE_KINDS.index(kinds[slot])):
+            cell = f"{state.places[slot].name}/{kinds[slot]}"
+            if entry := self[cell]:
+                epoch, blueprint, blend = entry
+                plan.append(Planting(epoch, slot, blueprint, blend, f"the table's cell {cell}"))
+        return sorted(plan, key=lambda planting: planting.epoch)
 
     @staticmethod
     def kind(state: State, index: int) -> str:
-        place, limits = state.places[index], Thresholds()
+        place = state.places[index]
+        limits = Thresholds()
         if fault := scale_fault(state, index, limits.scale_limit, limits.offset_limit):
             return f"blind_{fault}" if is_blind(place) else fault
         if is_blind(place):
@@ -337,7 +345,8 @@ RECIPE_RULES = MappingProxyType(
 
 def parse_recipe(recipe: str) -> tuple[list[tuple[str, str]], dict[str, float]]:
     """Words such as `first:conv` are its plantings, in order, and words such as `max_rent=2` are its rules."""
-    plantings, rules = [], {}
+    plantings = []
+    rules = {}
     for word in recipe.split():
         (where, _, blueprint), (rule, _, value) = word.partition(":"), word.partition("=")
         if where in PLACES and f"identity.{blueprint}" in IDENTITY_BLUEPRINTS:
@@ -392,7 +401,8 @@ class Recipes(Policy):
             if Action(Op.CULL, i) not in state.legal or slot.age < rules.get("trial_epochs", 0):
                 continue
             rent = max(rent_of_keeping(state, i), 1e-6)
-            contribution, bend = slot.contribution_points or 0.0, state.bends[i][0]
+            contribution = slot.contribution_points or 0.0
+            bend = state.bends[i][0]
             why = f"it contributes {contribution:+.2f} and bent the curve by {bend:+.2f}, for a rent of {rent:.2f}"
             too_little = contribution < rules.get("min_contribution", -math.inf) * rent
             if too_little or (slot.age < state.epoch and bend < rules.get("min_bend", -math.inf) * rent):
@@ -410,7 +420,9 @@ class Exploring(Policy):
 
     def __init__(self, policy: Policy, share: float, seed: int) -> None:
         super().__init__(policy.params)
-        self.policy, self.share, self.seed = policy, share, seed
+        self.policy = policy
+        self.share = share
+        self.seed = seed
 
     def decide(self, state: State, memory: dict[str, Any]) -> Action:
         if "rng" not in memory:  # a stream for each episode, whatever other tasks are played beside it
@@ -437,7 +449,8 @@ class Informed:
     """Tells a baseline each host's kind, which no learned controller sees."""
 
     def __init__(self, policy: Policy | Lineup, pool: Pool) -> None:
-        self.policy, self.episodes = policy, lambda: pool.episodes  # a pool cannot be copied
+        self.policy = policy
+        self.episodes = lambda: pool.episodes  # a pool cannot be copied
 
     def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
         return self.policy.act(states, memory or [{"kind": episode.kind} for episode in self.episodes()])
@@ -520,9 +533,15 @@ def vary_entry(state: State) -> Callable[[random.Random, str, Any], Any]:
         blueprint = rng.choice(blueprints_at(state, key.split("#")[0].split("/")[0]))
         if entry is None:
             return 0, blueprint, "linear"
+        old_epoch, old_blueprint, old_blend = entry
         epoch = min(state.epochs - 1, int(rng.expovariate(0.5)))
-        options = [(entry[0], blueprint, entry[2]), (epoch, *entry[1:]), (*entry[:2], rng.choice(BLENDS)), None]
-        return rng.choices(options, (5, 1.5, 1.5, 2))[0]
+        options = [
+            (old_epoch, blueprint, old_blend),
+            (epoch, old_blueprint, old_blend),
+            (old_epoch, old_blueprint, rng.choice(BLENDS)),
+            None,
+        ]
+        return rng.choices(options, weights=(5, 1.5, 1.5, 2))[0]
 
     return vary
 
@@ -562,7 +581,8 @@ def lookup_space(state: State) -> Space:
 
 def parse_plan(entries: Sequence[str], state: State) -> Params:
     params: Params = {}
-    slots, blueprints = [place.name for place in state.places], [b.name for b in state.blueprints]
+    slots = [place.name for place in state.places]
+    blueprints = [b.name for b in state.blueprints]
     for entry in entries:
         epoch, slot, blueprint, blend, *rest = [*entry.split(":"), "", "", ""]
         known = slot in slots and blueprint in blueprints and blend in BLENDS and not any(rest)
@@ -575,7 +595,7 @@ def parse_plan(entries: Sequence[str], state: State) -> Params:
     return params
 
 
-# -------------------------------------------------------------------------------------------------------------- tuner
+# -------------------------------------------------------------------------------------------- the blended seeds' tuner
 
 MIN_TUNE_EPISODES, MAX_RECIPE_EPISODES = 48, 12_000  # the recipes' tuner keeps a matrix of all pairs of episodes
 OPENING_SHARE, CLOSING_SHARE = 0.15, 0.15  # of the budget, for successive halving before and after the races
@@ -592,17 +612,29 @@ class Challenger:
 
     def bound(self, errors: float) -> float:
         """The mean lead plus this many standard errors. A prior spread of 2 points steadies the first few."""
-        mean, n = fmean(self.leads), len(self.leads)
+        mean = fmean(self.leads)
+        n = len(self.leads)
         return mean + errors * math.sqrt((4 + sum((lead - mean) ** 2 for lead in self.leads)) / n / n)
+
+    def has_won(self) -> bool:
+        return len(self.leads) >= 4 and self.bound(-2) > 0
+
+    def may_win(self) -> bool:
+        return self.bound(1) > 0.3 and len(self.leads) < 40
 
 
 class Search:
     """Its checkpoint is every result so far. A search is deterministic, so a resumed run replays it from those."""
 
     def __init__(self, build: Callable[[Params], Policy], budget: int, seed: int, run: Run, pool: Pool) -> None:
-        self.build, self.budget, self.seed, self.run, self.pool = build, budget, seed, run, pool
+        self.build = build
+        self.budget = budget
+        self.seed = seed
+        self.run = run
+        self.pool = pool
         self.results: dict[str, tuple[float, list[str]]] = run.checkpoint["tuner"] if run.checkpoint else {}
-        self.rng, self.spent = random.Random(derive_seed(seed)), 0
+        self.rng = random.Random(derive_seed(seed))
+        self.spent = 0
 
     def play(self, trials: Sequence[tuple[Params, int]]) -> list[tuple[float, list[str]]]:
         """The validation score of each (parameters, task number), and the parameters that it read."""
@@ -626,11 +658,14 @@ class Tuner(Search):
 
     def __init__(self, space: Space, budget: int, seed: int, run: Run, pool: Pool) -> None:
         super().__init__(space.build, budget, seed, run, pool)
-        self.space, self.tasks = space, itertools.count()
+        self.space = space
+        self.tasks = itertools.count()
 
     def halve(self, candidates: list[Params], budget: int) -> Params:
         candidates = list({json.dumps(params): params for params in candidates}.values())[: max(1, budget // 3)]
-        totals, alive, end = [0.0] * len(candidates), list(range(len(candidates))), self.spent + budget
+        totals = [0.0] * len(candidates)
+        alive = list(range(len(candidates)))
+        end = self.spent + budget
         while len(alive) > 1 and end - self.spent >= len(alive):
             rounds_left = math.ceil(math.log2(len(alive)))
             count = max(1, (end - self.spent) // rounds_left // len(alive))
@@ -642,37 +677,48 @@ class Tuner(Search):
 
     def race(self, best: Params, until: int) -> list[Params]:
         """Every incumbent, in order."""
-        incumbents, beaten = [best], set[str]()
+        incumbents = [best]
         running: list[Challenger] = []
+        tried: set[str] = set()
         while self.spent + TASKS_PER_ROUND * (1 + CHALLENGERS_PER_TASK) <= until:
-            tasks = list(itertools.islice(self.tasks, TASKS_PER_ROUND))
-            heats = []
-            for task, (score, used) in zip(tasks, self.play([(best, task) for task in tasks]), strict=True):
-                # The most promising of those that this task can tell something about, and one newcomer or more.
-                able = sorted((c for c in running if c.key in used and c.leads), key=lambda c: -c.bound(1))
-                chosen = able[: CHALLENGERS_PER_TASK - (len(able) < 2 * CHALLENGERS_PER_TASK)]
-                for _ in range(100):
-                    key = self.rng.choice(used)
-                    value = self.space.vary(self.rng, key, best[key])
-                    if len(chosen) < CHALLENGERS_PER_TASK and value != best[key] and repr((key, value)) not in beaten:
-                        beaten.add(repr((key, value)))
-                        chosen.append(Challenger(key, value))
-                        running.append(chosen[-1])
-                heats += [(challenger, task, score) for challenger in chosen]
-            results = self.play([(best | {c.key: c.value}, task) for c, task, _ in heats]) if heats else []
-            for (challenger, _, baseline), (score, _) in zip(heats, results, strict=True):
-                challenger.leads.append(score - baseline)
+            heats = self.play_round(best, running, tried)
             for winner in sorted(running, key=lambda c: -c.bound(-2)):
-                if len(winner.leads) >= 4 and winner.bound(-2) > 0 and winner in running:
+                if winner.has_won() and winner in running:
                     best = best | {winner.key: winner.value}
                     incumbents.append(best)
                     running = [c for c in running if c.key != winner.key]
-            running = [c for c in running if c.bound(1) > 0.3 and len(c.leads) < 40]
-            if len(running) < CHALLENGERS_PER_TASK and len(heats) < TASKS_PER_ROUND * CHALLENGERS_PER_TASK:
-                beaten.clear()  # everything has had its turn, perhaps against an older incumbent or with bad luck
+            running = [c for c in running if c.may_win()]
+            if len(running) < CHALLENGERS_PER_TASK and heats < TASKS_PER_ROUND * CHALLENGERS_PER_TASK:
+                tried.clear()  # everything has had its turn, perhaps against an older incumbent or with bad luck
         # The closing round can still reward a change that leads, but has not had the tasks to prove it.
         leaders = sorted((c for c in running if len(c.leads) > 1 and c.bound(-1) > 0), key=lambda c: c.bound(-1))
         return [*incumbents, best | {c.key: c.value for c in leaders}]
+
+    def play_round(self, best: Params, running: list[Challenger], tried: set[str]) -> int:
+        """The incumbent plays some new tasks, and challengers the same ones. It returns how many of those played."""
+        tasks = list(itertools.islice(self.tasks, TASKS_PER_ROUND))
+        heats = []
+        for task, (score, used) in zip(tasks, self.play([(best, task) for task in tasks]), strict=True):
+            heats += [(challenger, task, score) for challenger in self.entrants(best, used, running, tried)]
+        results = self.play([(best | {c.key: c.value}, task) for c, task, _ in heats]) if heats else []
+        for (challenger, _, incumbents_score), (score, _) in zip(heats, results, strict=True):
+            challenger.leads.append(score - incumbents_score)
+        return len(heats)
+
+    def entrants(self, best: Params, used: list[str], running: list[Challenger], tried: set[str]) -> list[Challenger]:
+        """The most promising of those that change a `used` parameter, and newcomers, which join the `running`."""
+        able = sorted((c for c in running if c.key in used and c.leads), key=lambda c: -c.bound(1))
+        crowded = len(able) >= 2 * CHALLENGERS_PER_TASK
+        chosen = able[: CHALLENGERS_PER_TASK if crowded else CHALLENGERS_PER_TASK - 1]
+        for _ in range(100):
+            key = self.rng.choice(used)
+            value = self.space.vary(self.rng, key, best[key])
+            if len(chosen) < CHALLENGERS_PER_TASK and value != best[key] and repr((key, value)) not in tried:
+                tried.add(repr((key, value)))
+                newcomer = Challenger(key, value)
+                chosen.append(newcomer)
+                running.append(newcomer)
+        return chosen
 
     def tune(self) -> Params:
         start = self.halve(self.space.starts, int(OPENING_SHARE * self.budget))
@@ -682,6 +728,8 @@ class Tuner(Search):
         self.run.progress("tuning", self.budget, self.budget, f"{self.spent} episodes played")
         return best
 
+
+# ------------------------------------------------------------------------------------------- the identity seeds' tuner
 
 PLAN_SHARE = 0.6  # of the heuristic's budget; the rest chooses its rules
 RECIPES_PER_TASK, TASKS_PER_FIT, RULE_SETS = 5, 16, 150
@@ -741,6 +789,13 @@ def usual_gains(options: Sequence[Option], tried: Tensor, gains: Tensor) -> Tens
     return (squares / (1 + index[tried].bincount(minlength=len(options)))).sqrt()[index]
 
 
+def likeness_of(names: Sequence[str], traits: Callable[[str], set[str]], rows: Tensor) -> Tensor:
+    """[rows, names]: how alike each name that `rows` picks is to every name."""
+    distinct = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    index = torch.tensor([distinct[name] for name in names])
+    return likeness(list(map(traits, distinct)))[index[rows]][:, index]
+
+
 def beliefs(options: Sequence[Option], trials: Sequence[tuple[int, int, float]]) -> tuple[list[float], list[float]]:
     """The mean and the spread of each option's lead over the twin, after trials of (option, task, lead)."""
     rents = torch.tensor([option.rent for option in options])
@@ -748,12 +803,15 @@ def beliefs(options: Sequence[Option], trials: Sequence[tuple[int, int, float]])
         return (-rents).tolist(), [5 * RECIPE_SPREAD] * len(options)
     tried, tasks, leads = (torch.tensor(column) for column in zip(*trials, strict=True))
     gains = leads + rents[tried]
-    scales, prior = usual_gains(options, tried, gains), torch.tensor(RECIPE_SPREAD**2)
-    for names, traits in (([o.kind for o in options], kind_traits), ([o.recipe for o in options], recipe_traits)):
-        distinct = {name: number for number, name in enumerate(dict.fromkeys(names))}
-        index = torch.tensor([distinct[name] for name in names])
-        prior = prior * likeness(list(map(traits, distinct)))[index[tried]][:, index]  # [trials, options]
+    scales = usual_gains(options, tried, gains)
+
+    # The covariances: of each trial with each option, and of the noise between trials.
+    alike_kinds = likeness_of([option.kind for option in options], kind_traits, tried)
+    alike_recipes = likeness_of([option.recipe for option in options], recipe_traits, tried)
+    prior = torch.tensor(RECIPE_SPREAD**2) * alike_kinds * alike_recipes
     noise = TASK_SPREAD**2 * (tasks[:, None] == tasks) + EPISODE_SPREAD**2 * torch.eye(len(trials))
+
+    # The Gaussian process's posterior, through a Cholesky factor.
     root = torch.linalg.cholesky(prior[:, tried] + noise)
     whitened = torch.linalg.solve_triangular(root, torch.cat([prior, (gains / scales[tried])[:, None]], 1), upper=False)
     explained, evidence = whitened[:, :-1], whitened[:, -1]
@@ -789,7 +847,9 @@ class RecipeTuner(Search):
     def search(self, candidates: list[Option], until: int) -> list[tuple[float, Option]]:
         """The best candidate of each kind, after its expected lead."""
         self.options = list(dict.fromkeys([*self.options, *candidates]))  # an earlier search's trials still count
-        options, trials, index = self.options, self.trials, {option: i for i, option in enumerate(self.options)}
+        options = self.options
+        trials = self.trials
+        index = {option: i for i, option in enumerate(self.options)}
         entrants = defaultdict(list)
         for option in dict.fromkeys(candidates):
             entrants[option.kind].append(index[option])
@@ -820,6 +880,9 @@ class RecipeTuner(Search):
         return " ".join(f"{rule}={self.rng.choice(RECIPE_RULES[rule])}" for rule in chosen)
 
 
+# ----------------------------------------------------------------------------------------------- from flags to a policy
+
+
 def saved_params(folder: Path, policy: str) -> tuple[Path, Params]:
     file = folder / "params.json"
     if not file.is_file():
@@ -841,11 +904,8 @@ def read_params(folder: Path, policy: str, known: Params, state: State) -> Param
         if name not in known:
             raise UserError(f"--params-from: {file} has the unknown key {key!r}. The keys here are: {', '.join(known)}")
         slot = name.rpartition("/")[0] or name
-        if (
-            allowed := threshold_problem(key, value, state)
-            if policy == "heuristic"
-            else entry_problem(value, slot, state)
-        ):
+        allowed = threshold_problem(key, value, state) if policy == "heuristic" else entry_problem(value, slot, state)
+        if allowed:
             raise UserError(f"--params-from: in {file}, {key} must be {allowed}, not {json.dumps(value)}")
     return known | {key: tuple(value) if isinstance(value, list) else value for key, value in params.items()}
 
@@ -895,12 +955,14 @@ def make_policy(args: Args, run: Run, pool: Pool) -> Policy:
         return Everywhere(args.blueprint) if args.policy == "everywhere" else Policy({})
     build: Callable[[Params], Policy]
     if uses_recipes(args, pool.sample_state):
-        build, params = Recipes, given_recipes(args)
+        build = Recipes
+        params = given_recipes(args)
         if args.tune_episodes:
             params = RecipeTuner(args.tune_episodes, args.seed, run, pool).tune(args.policy == "heuristic")
     else:
         space = search_space(args, pool.sample_state)
-        build, params = space.build, space.starts[0]
+        build = space.build
+        params = space.starts[0]
         if args.tune_episodes:
             params = Tuner(space, args.tune_episodes, args.seed, run, pool).tune()
     if args.tune_episodes or args.plan_from:

@@ -18,17 +18,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from esper_core import BLUEPRINTS, RewardConfig, derive_seed, make_reward
-from esper_harness.checkpoint import load_state_dicts, state_dicts
-from esper_harness.cli import cli, experiment
-from esper_harness.errors import RunFailure
-from esper_harness.evaluation import evaluate
-from esper_harness.machine import fetch
-from esper_harness.observation import observe
-from esper_harness.policy import AgentController, Normalizer, load_agent, saved_agent
-from esper_harness.recording import Transitions, load_transitions
-from esper_harness.run import Run
-from esper_harness.settings import Count, Experiment, Fraction, NotNegative, Positive, Share, between, flag_names
-from esper_harness.vector import PADDING, Obs, Spec
+from esper_harness.base import RunFailure, fetch, load_state_dicts, state_dicts
+from esper_harness.episodes import PADDING, AgentController, Normalizer, Obs, Spec, load_agent, saved_agent
+from esper_harness.growth import observe
+from esper_harness.runs import Run, Transitions, cli, evaluate, experiment, load_transitions
+from esper_harness.tasks import Count, Experiment, Fraction, NotNegative, Positive, Share, between, flag_names
 
 __all__ = ["Agent", "Args", "main", "train"]
 
@@ -95,6 +89,28 @@ def pool_slots(slots: Tensor, obs: Obs) -> Tensor:
     return torch.cat([mean, slots.masked_fill(absent, -math.inf).amax(2)], -1)
 
 
+class Choice(NamedTuple):
+    """One head's. The first four are [steps, envs]."""
+
+    chosen: Tensor
+    logprob: Tensor
+    entropy: Tensor
+    max_entropy: Tensor
+    legal: Tensor  # what it leaves the later heads
+
+
+def choose(head: int, logits: Tensor, legal: Tensor, actions: Tensor | None, noise: Tensor | None) -> Choice:
+    """From [steps, envs, choices]. A choice is allowed if any whole action that begins with it is legal."""
+    allowed = legal.reshape(*logits.shape, -1).any(-1)
+    logp = logits.float().masked_fill(~allowed, MASKED_LOGIT).log_softmax(-1)
+    if actions is not None:
+        index = actions[:, :, head]
+    else:
+        scores = logp if noise is None else logp + noise[:, :, head, : logp.shape[-1]]
+        index = scores.masked_fill(~allowed, -math.inf).argmax(-1)
+    return Choice(index, pick(logp, index), -(logp.exp() * logp).sum(-1), allowed.sum(-1).log(), pick(legal, index))
+
+
 class Output(NamedTuple):
     actions: Tensor  # [steps, envs, heads], as are the next four
     in_use: Tensor  # 1 where the op uses the head; the next three are 0 where it does not
@@ -112,16 +128,22 @@ class Agent(nn.Module):
 
     def __init__(self, spec: Spec, hidden_size: int = 64, lstm_layers: int = 1, checkpoint_lstm: bool = False) -> None:
         super().__init__()
-        self.spec, self.checkpoint_lstm = spec, checkpoint_lstm
+        self.spec = spec
+        self.checkpoint_lstm = checkpoint_lstm
         self.network = {"hidden_size": hidden_size, "lstm_layers": lstm_layers}
-        (scalars, slot, option), ops, width, embedding = spec.sizes, len(spec.heads_used), hidden_size, 8
+        scalars, slot, option = spec.sizes
+        ops = len(spec.heads_used)
+        width, embedding = hidden_size, 8
         self.register_buffer("heads_used", torch.tensor(spec.heads_used).float(), persistent=False)
         self.normalizer = Normalizer(spec)
         self.slot_encoder = nn.Sequential(layer(scalars + slot, width), nn.Tanh(), layer(width, width), nn.Tanh())
         self.encoder = nn.Sequential(layer(scalars + 2 * width, width), nn.Tanh())
         self.lstm = nn.ModuleList(nn.LSTMCell(width, width) for _ in range(lstm_layers))
         for name, weight in self.lstm.named_parameters():
-            nn.init.orthogonal_(weight) if "weight" in name else nn.init.zeros_(weight)
+            if "weight" in name:
+                nn.init.orthogonal_(weight)
+            else:
+                nn.init.zeros_(weight)
             if "bias_ih" in name:
                 nn.init.ones_(weight[width : 2 * width])  # the forget gate
         self.norm = nn.LayerNorm(width)
@@ -161,33 +183,35 @@ class Agent(nn.Module):
                 outputs.append(memory[-1, 0])
             x = x + torch.stack(outputs)  # the skip lets the heads learn before the memory has
         x = self.norm(x)
-        chosen: list[Tensor] = []
-        facts, legal = [], obs.legal  # for each head: the choice's log-probability, the entropy and its maximum
 
-        def choose(logits: Tensor) -> Tensor:
-            """The next head. `legal` narrows with each choice, so every whole action is legal."""
-            nonlocal legal
-            head, mask = len(chosen), legal.reshape(*logits.shape, -1).any(-1)
-            logp = logits.float().masked_fill(~mask, MASKED_LOGIT).log_softmax(-1)
-            scores = logp if noise is None else logp + noise[:, :, head, : logp.shape[-1]]
-            choice = scores.masked_fill(~mask, -math.inf).argmax(-1) if actions is None else actions[:, :, head]
-            chosen.append(choice)
-            facts.append(torch.stack([pick(logp, choice), -(logp.exp() * logp).sum(-1), mask.sum(-1).log()]))
-            legal = pick(legal, choice)
-            return choice
+        # Each head chooses among what the heads before it have left legal.
+        op = choose(0, self.op_head(x), obs.legal, actions, noise)
 
-        op = choose(self.op_head(x))
         slots = torch.cat([x[:, :, None].expand_as(slots), slots], -1)
-        slot = choose(pick(self.slot_head(slots).transpose(2, 3), op))
-        place, options = pick(slots, slot), pick(obs.options, slot)
-        keys = torch.cat([options, self.blueprint_embedding.expand(*op.shape, -1, -1)], -1)  # [.., blueprints, key]
-        blueprint = choose((keys * self.blueprint_head(place)[:, :, None]).sum(-1))
-        choose(self.blend_head(torch.cat([place, pick(keys, blueprint)], -1)))
+        slot_logits = self.slot_head(slots).transpose(2, 3)  # [steps, envs, ops, slots]
+        slot = choose(1, pick(slot_logits, op.chosen), op.legal, actions, noise)
+
+        place = pick(slots, slot.chosen)
+        options = pick(obs.options, slot.chosen)  # [steps, envs, blueprints, features]
+        keys = torch.cat([options, self.blueprint_embedding.expand(*op.chosen.shape, -1, -1)], -1)
+        blueprint_logits = (keys * self.blueprint_head(place)[:, :, None]).sum(-1)
+        blueprint = choose(2, blueprint_logits, slot.legal, actions, noise)
+
+        blend_logits = self.blend_head(torch.cat([place, pick(keys, blueprint.chosen)], -1))
+        blend = choose(3, blend_logits, blueprint.legal, actions, noise)
+
         # Multiplied by zero, never skipped: the graph keeps one shape for compile, and every rank uses every weight.
-        in_use = self.heads_used[op]
-        logprob, entropy, max_entropy = torch.stack(facts, -1) * in_use
-        value = self.value_head(x).squeeze(-1).float()
-        return Output(torch.stack(chosen, -1), in_use, logprob, entropy, max_entropy, value, memory)
+        in_use = self.heads_used[op.chosen]
+        heads = (op, slot, blueprint, blend)
+        return Output(
+            actions=torch.stack([head.chosen for head in heads], -1),
+            in_use=in_use,
+            logprob=torch.stack([head.logprob for head in heads], -1) * in_use,
+            entropy=torch.stack([head.entropy for head in heads], -1) * in_use,
+            max_entropy=torch.stack([head.max_entropy for head in heads], -1) * in_use,
+            value=self.value_head(x).squeeze(-1).float(),
+            memory=memory,
+        )
 
 
 class Critic(nn.Module):
@@ -233,17 +257,21 @@ def weighted_imitation_loss(out: Output, advantages: Tensor, beta: float, max_we
 
 def train(args: Args, data: Transitions, run: Run) -> Agent:
     """IQL on any `Transitions`. It knows nothing of growth."""
-    machine, device, (steps, episodes) = args.machine, args.machine.device, data.rewards.shape
+    machine = args.machine
+    device = args.machine.device
+    steps, episodes = data.rewards.shape
     torch.manual_seed(derive_seed(args.seed))
     agent = Agent(data.spec, args.hidden_size, args.lstm_layers)
     agent.normalizer.update(agent.normalizer.moments(data.obs))
     obs = agent.normalizer(data.obs).apply(lambda x: x.to(device))
     actions, rewards = data.actions.to(device), data.rewards.to(device)
     v, q1, q2 = (Critic(data.spec, args.hidden_size, takes_actions=i > 0) for i in range(3))
-    qs, critics = nn.ModuleList([q1, q2]), nn.ModuleList([v, q1, q2]).to(device)
+    qs = nn.ModuleList([q1, q2])
+    critics = nn.ModuleList([v, q1, q2]).to(device)
     targets = copy.deepcopy(qs).requires_grad_(False)
     optimizer = torch.optim.Adam([*agent.to(device).parameters(), *critics.parameters()], eps=1e-5, fused=True)
-    scaler, policy = machine.scaler(), machine.compiled(agent)
+    scaler = machine.scaler()
+    policy = machine.compiled(agent)
     learner = {"critics": critics, "targets": targets, "optimizer": optimizer, "scaler": scaler}
     if run.checkpoint:
         load_agent(agent, run.checkpoint)
@@ -252,9 +280,11 @@ def train(args: Args, data: Transitions, run: Run) -> Agent:
     starts = torch.zeros(steps, args.batch_episodes, dtype=torch.bool, device=device)
 
     def learn(index: Tensor) -> dict[str, Tensor]:
-        batch, taken = Obs(*(x[:, index] for x in obs)), actions[:, index]
+        batch = Obs(*(x[:, index] for x in obs))
+        taken = actions[:, index]
         with machine.autocast():
-            values, out = v(batch), policy(batch, memory, starts, taken)
+            values = v(batch)
+            out = policy(batch, memory, starts, taken)
             advantages = torch.minimum(*(target(batch, taken) for target in targets)) - values
             wanted = q_targets(rewards[:, index], values.detach(), args.gamma)
             losses = {

@@ -17,29 +17,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from esper_core import BLUEPRINTS, Blueprints, Reward, RewardConfig, State, UserError, derive_seed, make_reward
-from esper_harness.checkpoint import load_checkpoint, load_state_dicts, state_dicts
-from esper_harness.cli import cli, experiment
-from esper_harness.errors import RunFailure
-from esper_harness.evaluation import evaluate
-from esper_harness.folder import resumed_checkpoint, resumed_folder
-from esper_harness.machine import fetch
-from esper_harness.observation import observe
-from esper_harness.policy import AgentController, Normalizer, action_odds, gumbel_noise, load_agent, saved_agent
-from esper_harness.recording import Recording, record
-from esper_harness.run import Run
-from esper_harness.settings import (
-    MAX_STEPS_AT_ONCE,
-    Count,
-    Experiment,
-    Fraction,
-    Natural,
-    NotNegative,
-    Positive,
-    Share,
-    between,
-    flag_names,
-)
-from esper_harness.vector import HEADS, PADDING, GrowthEnvs, Obs, Spec, VectorEnv, growth_spec
+from esper_harness.base import RunFailure, fetch, load_checkpoint, load_state_dicts, state_dicts
+from esper_harness.episodes import HEADS, PADDING, AgentController, GrowthEnvs, Normalizer, Obs, Spec, VectorEnv
+from esper_harness.episodes import action_odds, growth_spec, gumbel_noise, load_agent, saved_agent
+from esper_harness.growth import observe
+from esper_harness.runs import Recording, Run, cli, evaluate, experiment, record, resumed_checkpoint, resumed_folder
+from esper_harness.tasks import MAX_STEPS_AT_ONCE, Count, Experiment, Fraction, Natural, NotNegative, Positive, Share
+from esper_harness.tasks import between, flag_names
 
 __all__ = ["Agent", "Args", "load_controller", "main", "train"]
 
@@ -179,6 +163,28 @@ def pool_slots(slots: Tensor, obs: Obs) -> Tensor:
     return torch.cat([mean, slots.masked_fill(absent, -math.inf).amax(2)], -1)
 
 
+class Choice(NamedTuple):
+    """One head's. The first four are [steps, envs]."""
+
+    chosen: Tensor
+    logprob: Tensor
+    entropy: Tensor
+    max_entropy: Tensor
+    legal: Tensor  # what it leaves the later heads
+
+
+def choose(head: int, logits: Tensor, legal: Tensor, actions: Tensor | None, noise: Tensor | None) -> Choice:
+    """From [steps, envs, choices]. A choice is allowed if any whole action that begins with it is legal."""
+    allowed = legal.reshape(*logits.shape, -1).any(-1)
+    logp = logits.float().masked_fill(~allowed, MASKED_LOGIT).log_softmax(-1)
+    if actions is not None:
+        index = actions[:, :, head]
+    else:
+        scores = logp if noise is None else logp + noise[:, :, head, : logp.shape[-1]]
+        index = scores.masked_fill(~allowed, -math.inf).argmax(-1)
+    return Choice(index, pick(logp, index), -(logp.exp() * logp).sum(-1), allowed.sum(-1).log(), pick(legal, index))
+
+
 class Output(NamedTuple):
     actions: Tensor  # [steps, envs, heads], as are the next four
     in_use: Tensor  # 1 where the op uses the head; the next three are 0 where it does not
@@ -196,16 +202,22 @@ class Agent(nn.Module):
 
     def __init__(self, spec: Spec, hidden_size: int = 64, lstm_layers: int = 1, checkpoint_lstm: bool = False) -> None:
         super().__init__()
-        self.spec, self.checkpoint_lstm = spec, checkpoint_lstm
+        self.spec = spec
+        self.checkpoint_lstm = checkpoint_lstm
         self.network = {"hidden_size": hidden_size, "lstm_layers": lstm_layers}
-        (scalars, slot, option), ops, width, embedding = spec.sizes, len(spec.heads_used), hidden_size, 8
+        scalars, slot, option = spec.sizes
+        ops = len(spec.heads_used)
+        width, embedding = hidden_size, 8
         self.register_buffer("heads_used", torch.tensor(spec.heads_used).float(), persistent=False)
         self.normalizer = Normalizer(spec)
         self.slot_encoder = nn.Sequential(layer(scalars + slot, width), nn.Tanh(), layer(width, width), nn.Tanh())
         self.encoder = nn.Sequential(layer(scalars + 2 * width, width), nn.Tanh())
         self.lstm = nn.ModuleList(nn.LSTMCell(width, width) for _ in range(lstm_layers))
         for name, weight in self.lstm.named_parameters():
-            nn.init.orthogonal_(weight) if "weight" in name else nn.init.zeros_(weight)
+            if "weight" in name:
+                nn.init.orthogonal_(weight)
+            else:
+                nn.init.zeros_(weight)
             if "bias_ih" in name:
                 nn.init.ones_(weight[width : 2 * width])  # the forget gate
         self.norm = nn.LayerNorm(width)
@@ -245,33 +257,35 @@ class Agent(nn.Module):
                 outputs.append(memory[-1, 0])
             x = x + torch.stack(outputs)  # the skip lets the heads learn before the memory has
         x = self.norm(x)
-        chosen: list[Tensor] = []
-        facts, legal = [], obs.legal  # for each head: the choice's log-probability, the entropy and its maximum
 
-        def choose(logits: Tensor) -> Tensor:
-            """The next head. `legal` narrows with each choice, so every whole action is legal."""
-            nonlocal legal
-            head, mask = len(chosen), legal.reshape(*logits.shape, -1).any(-1)
-            logp = logits.float().masked_fill(~mask, MASKED_LOGIT).log_softmax(-1)
-            scores = logp if noise is None else logp + noise[:, :, head, : logp.shape[-1]]
-            choice = scores.masked_fill(~mask, -math.inf).argmax(-1) if actions is None else actions[:, :, head]
-            chosen.append(choice)
-            facts.append(torch.stack([pick(logp, choice), -(logp.exp() * logp).sum(-1), mask.sum(-1).log()]))
-            legal = pick(legal, choice)
-            return choice
+        # Each head chooses among what the heads before it have left legal.
+        op = choose(0, self.op_head(x), obs.legal, actions, noise)
 
-        op = choose(self.op_head(x))
         slots = torch.cat([x[:, :, None].expand_as(slots), slots], -1)
-        slot = choose(pick(self.slot_head(slots).transpose(2, 3), op))
-        place, options = pick(slots, slot), pick(obs.options, slot)
-        keys = torch.cat([options, self.blueprint_embedding.expand(*op.shape, -1, -1)], -1)  # [.., blueprints, key]
-        blueprint = choose((keys * self.blueprint_head(place)[:, :, None]).sum(-1))
-        choose(self.blend_head(torch.cat([place, pick(keys, blueprint)], -1)))
+        slot_logits = self.slot_head(slots).transpose(2, 3)  # [steps, envs, ops, slots]
+        slot = choose(1, pick(slot_logits, op.chosen), op.legal, actions, noise)
+
+        place = pick(slots, slot.chosen)
+        options = pick(obs.options, slot.chosen)  # [steps, envs, blueprints, features]
+        keys = torch.cat([options, self.blueprint_embedding.expand(*op.chosen.shape, -1, -1)], -1)
+        blueprint_logits = (keys * self.blueprint_head(place)[:, :, None]).sum(-1)
+        blueprint = choose(2, blueprint_logits, slot.legal, actions, noise)
+
+        blend_logits = self.blend_head(torch.cat([place, pick(keys, blueprint.chosen)], -1))
+        blend = choose(3, blend_logits, blueprint.legal, actions, noise)
+
         # Multiplied by zero, never skipped: the graph keeps one shape for compile, and every rank uses every weight.
-        in_use = self.heads_used[op]
-        logprob, entropy, max_entropy = torch.stack(facts, -1) * in_use
-        value = self.value_head(x).squeeze(-1).float()
-        return Output(torch.stack(chosen, -1), in_use, logprob, entropy, max_entropy, value, memory)
+        in_use = self.heads_used[op.chosen]
+        heads = (op, slot, blueprint, blend)
+        return Output(
+            actions=torch.stack([head.chosen for head in heads], -1),
+            in_use=in_use,
+            logprob=torch.stack([head.logprob for head in heads], -1) * in_use,
+            entropy=torch.stack([head.entropy for head in heads], -1) * in_use,
+            max_entropy=torch.stack([head.max_entropy for head in heads], -1) * in_use,
+            value=self.value_head(x).squeeze(-1).float(),
+            memory=memory,
+        )
 
 
 def gae(rewards: Tensor, values: Tensor, next_values: Tensor, ended: Tensor, gamma: float, lam: float) -> Tensor:
@@ -311,7 +325,8 @@ def ppo_loss(
 ) -> tuple[Tensor, Tensor]:
     """The loss, and the statistics that STATS names. `counts` holds the steps in which each head was in use."""
     logratio = out.logprob.sum(-1) - old.logprob  # joint over the heads in use
-    ratio, steps = logratio.exp(), counts[0]  # the op head is in use at every step
+    ratio = logratio.exp()
+    steps = counts[0]  # the op head is in use at every step
     policy = torch.max(-old.advantages * ratio, -old.advantages * ratio.clamp(1 - clip_coef, 1 + clip_coef))
     clipped = old.value + (out.value - old.value).clamp(-value_clip, value_clip)
     value = 0.5 * torch.max((out.value - old.returns).square(), (clipped - old.returns).square())
@@ -346,11 +361,14 @@ class Learner:
     """The agent, and all that training it needs to keep."""
 
     def __init__(self, args: Args, agent: Agent) -> None:
-        self.agent, self.groups = agent, parameter_groups(agent)
+        self.agent = agent
+        self.groups = parameter_groups(agent)
         self.policy: nn.Module = args.machine.compiled(agent)
         self.loss = args.machine.compiled(ppo_loss)
         self.optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
-        self.scaler, self.ent_gains, self.skipped_steps = args.machine.scaler(), torch.ones(len(HEADS)), 0
+        self.scaler = args.machine.scaler()
+        self.ent_gains = torch.ones(len(HEADS))
+        self.skipped_steps = 0
 
     def checkpoint(self) -> dict[str, Any]:
         parts = state_dicts({"optimizer": self.optimizer, "scaler": self.scaler})
@@ -366,8 +384,10 @@ class Rollout:
     """Buffers of [steps, envs, ...], allocated once, and where the environments and the memory stand."""
 
     def __init__(self, agent: Agent, raw: Obs, steps: int) -> None:
-        envs, device = len(raw.legal), raw.legal.device
-        self.raw, self.start = raw, torch.ones(envs, dtype=torch.bool, device=device)
+        envs = len(raw.legal)
+        device = raw.legal.device
+        self.raw = raw
+        self.start = torch.ones(envs, dtype=torch.bool, device=device)
         self.memory = self.first_memory = agent.initial_memory(envs)
         self.obs = raw.apply(lambda x: x.new_zeros(steps, *x.shape))  # normalised
         self.actions = torch.zeros(steps, envs, len(HEADS), dtype=torch.long, device=device)
@@ -378,7 +398,9 @@ class Rollout:
 @torch.no_grad()
 def collect(args: Args, agent: Agent, envs: VectorEnv, rollout: Rollout, noise: Tensor, run: Run) -> float:
     """Play, and fill the rollout. It returns the seconds that the environments took."""
-    machine, device, env_seconds = args.machine, args.machine.device, 0.0
+    machine = args.machine
+    device = args.machine.device
+    env_seconds = 0.0
     rollout.first_memory = rollout.memory
 
     def value_of(raw: Obs) -> Tensor:
@@ -396,17 +418,23 @@ def collect(args: Args, agent: Agent, envs: VectorEnv, rollout: Rollout, noise: 
             out = agent(*now, noise=noise[t, None])
             if isinstance(envs, GrowthEnvs):  # its log says how likely each action was
                 envs.odds = action_odds(agent, *now, out.actions)
-        rollout.starts[t], rollout.actions[t], rollout.memory = rollout.start, out.actions[0], out.memory
-        rollout.logprobs[t], rollout.values[t] = out.logprob[0].sum(-1), out.value[0]
+        rollout.starts[t] = rollout.start
+        rollout.actions[t] = out.actions[0]
+        rollout.memory = out.memory
+        rollout.logprobs[t] = out.logprob[0].sum(-1)
+        rollout.values[t] = out.value[0]
 
-        chosen, waiting = out.actions[0].cpu(), time.perf_counter()
+        chosen = out.actions[0].cpu()
+        waiting = time.perf_counter()
         step = envs.step(chosen)
         env_seconds += time.perf_counter() - waiting
         run.advance(args.num_envs, step.finished)
 
         rollout.raw = step.obs.apply(lambda x: x.to(device, non_blocking=True))
         rollout.start = (step.terminated | step.truncated).to(device, non_blocking=True)
-        rollout.rewards[t], rollout.ended[t], rollout.next_values[t] = step.reward, rollout.start, 0.0
+        rollout.rewards[t] = step.reward
+        rollout.ended[t] = rollout.start
+        rollout.next_values[t] = 0.0
         if step.truncated.any():
             assert step.final_obs is not None, "a truncation needs Step.final_obs"
             rollout.next_values[t] = (step.truncated & ~step.terminated).to(device) * value_of(step.final_obs)
@@ -426,7 +454,8 @@ def gradient_step(
 ) -> tuple[dict[str, float], Tensor]:
     """Replay the sequences that `index` names. It returns the statistics and the probability ratios."""
     counts = learner.agent.heads_used[rollout.actions[:, index, 0]].sum((0, 1))
-    obs, memory = rollout.obs.apply(lambda x: x[:, index]), rollout.first_memory[:, :, index]
+    obs = rollout.obs.apply(lambda x: x[:, index])
+    memory = rollout.first_memory[:, :, index]
     with args.machine.autocast():
         out = learner.policy(obs, memory, rollout.starts[:, index], rollout.actions[:, index])
     loss, stats = learner.loss(out, old, counts, ent_coefs, value_clip, args.clip_coef, args.vf_coef * args.critic)
@@ -453,10 +482,13 @@ def optimise(
     args: Args, learner: Learner, rollout: Rollout, advantages: Tensor, ent_coefs: Tensor, generator: torch.Generator
 ) -> tuple[list[dict[str, float]], Tensor]:
     """Several passes over the rollout. It returns each gradient step's statistics, and the last ratios."""
-    normalised, returns = normalise_advantages(advantages, args.group_size, args.norm_adv), advantages + rollout.values
-    targets, return_std = Targets(rollout.logprobs, rollout.values, normalised, returns), mean_and_std(returns)[1]
+    normalised = normalise_advantages(advantages, args.group_size, args.norm_adv)
+    returns = advantages + rollout.values
+    targets = Targets(rollout.logprobs, rollout.values, normalised, returns)
+    return_std = mean_and_std(returns)[1]
     value_clip = args.clip_coef * return_std if args.clip_vloss else torch.full_like(return_std, math.inf)
-    history, ratios = [], torch.ones_like(advantages)
+    history = []
+    ratios = torch.ones_like(advantages)
     for _ in range(args.update_epochs):
         for index in minibatches(args, generator).to(advantages.device):
             old = Targets(*(x[:, index] for x in targets))
@@ -506,7 +538,9 @@ def adapt_entropy(gains: Tensor, metrics: dict[str, float], target: float) -> No
 
 def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
     """PPO on any `VectorEnv`."""
-    device, steps, batch_size = args.machine.device, args.rollout_steps, args.num_envs * args.rollout_steps
+    device = args.machine.device
+    steps = args.rollout_steps
+    batch_size = args.num_envs * args.rollout_steps
     torch.manual_seed(derive_seed(args.seed))
     agent = make_agent(args, envs.spec)
     if args.init_from and not run.checkpoint:
@@ -516,13 +550,15 @@ def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
         learner.resume(run.checkpoint)
     rollout = Rollout(agent, envs.reset(run.step).apply(lambda x: x.to(device)), steps)
 
-    num_updates, skipped_in_a_row = args.total_timesteps // batch_size, 0
+    num_updates = args.total_timesteps // batch_size
+    skipped_in_a_row = 0
     for update in range(run.step // batch_size, num_updates):
-        remaining, began = 1 - update / num_updates, time.perf_counter()
-        warmup, ent_decay = min(1.0, (update + 1) / (args.warmup_updates + 1)), remaining if args.anneal_ent else 1.0
-        lr = learner.optimizer.param_groups[0]["lr"] = (
-            args.learning_rate * warmup * (remaining if args.anneal_lr else 1)
-        )
+        began = time.perf_counter()
+        remaining = 1 - update / num_updates
+        warmup = min(1.0, (update + 1) / (args.warmup_updates + 1))
+        lr = args.learning_rate * warmup * (remaining if args.anneal_lr else 1.0)
+        learner.optimizer.param_groups[0]["lr"] = lr
+        ent_decay = remaining if args.anneal_ent else 1.0
         ent_coefs = args.ent_coef * torch.tensor(args.ent_head_weights)
         ent_coefs *= ent_decay if args.ent_target is None else learner.ent_gains
 

@@ -15,14 +15,14 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from esper_core import Controller
-from esper_harness.builtin_tasks import rate_share
-from esper_harness.cli import cli
-from esper_harness.files import write_atomic
-from esper_harness.grower import Grower
-from esper_harness.machine import Machine
-from esper_harness.plots import png
-from esper_harness.settings import Natural, check_numbers, check_writable
-from esper_harness.shapes import CLASSES, draw_shapes
+from esper_harness.base import Machine, write_atomic
+from esper_harness.own_loop import Grower
+from esper_harness.runs import cli
+from esper_harness.runs.plots import png
+from esper_harness.tasks import Natural
+from esper_harness.tasks.builtin import rate_share
+from esper_harness.tasks.data.shapes import CLASSES, draw_shapes
+from esper_harness.tasks.settings import check_numbers, check_writable
 from ppo_lstm_factored import load_controller
 
 SIDE, STEPS, BATCH_SIZE, RATE, VALIDATION_SIZE = 14, 512, 32, 0.01, 1024
@@ -53,7 +53,8 @@ def moving_shapes(count: int, seed: int) -> Samples:
 
 def still_shapes(count: int, seed: int) -> Samples:
     """One drawing of each class, under noise. A linear model is all that these need."""
-    (images, labels), generator = moving_shapes(len(CLASSES), 0), torch.Generator().manual_seed(seed)
+    images, labels = moving_shapes(len(CLASSES), 0)
+    generator = torch.Generator().manual_seed(seed)
     chosen = torch.randint(len(labels), (count,), generator=generator)
     return 0.35 * images[chosen] + torch.randn(count, 1, SIDE, SIDE, generator=generator), labels[chosen]
 
@@ -61,7 +62,8 @@ def still_shapes(count: int, seed: int) -> Samples:
 def train(training: Samples, validation: Samples, controller: Controller | None, seed: int) -> Grower:
     """With no controller, a grower only measures."""
     torch.manual_seed(seed)
-    model, (x, y) = small_mlp(), training
+    model = small_mlp()
+    x, y = training
     optimizer = torch.optim.AdamW(model.parameters(), RATE)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_share(step / STEPS))
     batches = torch.randint(len(x), (STEPS, BATCH_SIZE))
@@ -82,13 +84,16 @@ def accuracy(grower: Grower, test: Samples) -> float:
 
 
 def draw(axes: Axes, name: str, grown: Grower, twin: Grower, test: Samples) -> None:
-    steps, curve = torch.linspace(0, STEPS, grown.epochs + 1), grown.progress.metrics
+    steps = torch.linspace(0, STEPS, grown.epochs + 1)
+    curve = grown.progress.metrics
     axes.plot(steps, curve, color="#0072b2", linewidth=2.5, label="with Esper")
     axes.plot(steps, twin.progress.metrics, color="#555555", linestyle="--", label="without")
     told = [event for event in grown.events if event["event"] in ("germinated", "culled")]
     for line, event in enumerate(told):
-        verb, seed = "plants" if event["event"] == "germinated" else "removes", event["blueprint"].partition(".")[2]
-        point, arrow = (float(steps[event["epoch"]]), curve[event["epoch"]]), {"arrowstyle": "->", "color": "#d55e00"}
+        verb = "plants" if event["event"] == "germinated" else "removes"
+        seed = event["blueprint"].partition(".")[2]
+        point = (float(steps[event["epoch"]]), curve[event["epoch"]])
+        arrow = {"arrowstyle": "->", "color": "#d55e00"}
         axes.annotate(f"{verb} {seed}", point, (0.3 * STEPS, 12 + 8 * line), arrowprops=arrow, color="#d55e00")
     added = grown.model.params / grown.model.host_params - 1
     outcome = f"left alone, at {accuracy(grown, test):.0f}%"
@@ -103,7 +108,8 @@ def main(args: Args) -> None:
     check_numbers(args)
     check_writable("--figure", args.figure)
     Machine().claim_process()
-    controller, figure = load_controller(args.controller), Figure(figsize=(9.5, 3.6), layout="constrained")
+    controller = load_controller(args.controller)
+    figure = Figure(figsize=(9.5, 3.6), layout="constrained")
     problems = {"A small MLP, on shapes that move and turn": moving_shapes, "On shapes that stay still": still_shapes}
     for axes, (name, draw_samples) in zip(figure.subplots(1, 2, sharey=True), problems.items(), strict=True):
         training, validation, test = draw_samples(8192, 0), draw_samples(VALIDATION_SIZE, 1), draw_samples(2048, 2)

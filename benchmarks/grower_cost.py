@@ -17,11 +17,11 @@ from torch.utils.data import DataLoader
 
 import esper_core as core
 from esper_core import WAIT, Action, Op, State
-from esper_harness.cli import cli
-from esper_harness.errors import RunFailure
-from esper_harness.grower import Grower
-from esper_harness.identity import IDENTITY_BLUEPRINTS
-from esper_harness.machine import Machine
+from esper_harness.base import Machine, RunFailure
+from esper_harness.growth import IDENTITY_BLUEPRINTS
+from esper_harness.growth.host_calls import call_host, cross_entropy, unpack
+from esper_harness.own_loop import Grower
+from esper_harness.runs import cli
 
 VALIDATION_SAMPLES, VOCABULARY, CONTEXT = 4096, 256, 32
 PLAIN_EVERY = 4  # the loop with no grower takes a turn at every fourth step
@@ -48,7 +48,8 @@ class Adapters:
     count: int
 
     def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
-        adapter, epoch = list(IDENTITY_BLUEPRINTS).index("identity.adapter"), states[0].epoch
+        adapter = list(IDENTITY_BLUEPRINTS).index("identity.adapter")
+        epoch = states[0].epoch
         return [Action(Op.GERMINATE, epoch, adapter) if epoch < self.count else WAIT], None
 
 
@@ -56,13 +57,15 @@ def build(args: Args) -> tuple[nn.Module, list[str]]:
     torch.manual_seed(0)
     if args.model == "resnet18":
         model = torchvision.models.resnet18(num_classes=10)
-        last, slots = model.fc, [f"layer{i + 1}" for i in range(4)]
+        last = model.fc
+        slots = [f"layer{i + 1}" for i in range(4)]
     else:
         from transformers import GPT2Config, GPT2LMHeadModel
 
         sizes = {"vocab_size": VOCABULARY, "n_positions": CONTEXT, "n_embd": 128, "n_layer": 4, "n_head": 4}
         model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, tie_word_embeddings=False))
-        last, slots = model.lm_head, [f"transformer.h.{i}" for i in range(4)]
+        last = model.lm_head
+        slots = [f"transformer.h.{i}" for i in range(4)]
     if args.frozen:
         model.requires_grad_(False).eval()
         last.requires_grad_(True)
@@ -85,17 +88,19 @@ class Loop:
         self.model, slots = build(args)
         self.optimizer = torch.optim.AdamW(self.model.to(self.machine.device).parameters(), 3e-4, fused=True)
         self.machine.synchronize()
-        began, self.grower = time.perf_counter(), None
+        began = time.perf_counter()
+        self.grower = None
         if seeds is not None:
             options: dict[str, Any] = {"steps": args.steps, "slots": slots, "blueprints": IDENTITY_BLUEPRINTS}
             self.grower = Grower(self.model, self.optimizer, validation, controller=Adapters(seeds), **options)
-        self.seconds, self.steps = time.perf_counter() - began, 0
+        self.seconds = time.perf_counter() - began
+        self.steps = 0
 
     def step(self, batch: core.Batch) -> None:
         began = time.perf_counter()
-        inputs, labels = core.unpack(batch, self.machine.device)
-        output = core.call_host(self.model, inputs)
-        loss = output.loss if isinstance(batch, dict) else core.cross_entropy(output, labels)
+        inputs, labels = unpack(batch, self.machine.device)
+        output = call_host(self.model, inputs)
+        loss = output.loss if isinstance(batch, dict) else cross_entropy(output, labels)
         loss.backward()
         if self.grower:
             self.grower.step(loss)
@@ -108,7 +113,8 @@ class Loop:
 
 def main(args: Args) -> None:
     warnings.filterwarnings("ignore", "a copy of this model")  # the other loops' models are no moving averages
-    validation, batches = loader(args, VALIDATION_SAMPLES), list(loader(args, 4096))
+    validation = loader(args, VALIDATION_SAMPLES)
+    batches = list(loader(args, 4096))
     Loop(args, validation, 0).step(batches[0])  # torch's lazy imports and kernels are no cost of the loop's
     plain, idle, growing = (Loop(args, validation, seeds) for seeds in (None, 0, 4))
     for step in range(args.steps):

@@ -17,12 +17,12 @@ from popgym.envs.repeat_previous import RepeatPreviousEasy
 from torch import Tensor
 
 import ppo_lstm_factored as ppo
-from esper_harness.cli import cli
-from esper_harness.run import Run
-from esper_harness.stats import estimate
-from esper_harness.vector import Finished, Obs, Step, flat_obs, flat_spec
+from esper_harness.base import estimate
+from esper_harness.episodes import Finished, Obs, Step, flat_obs, flat_spec
+from esper_harness.runs import Run, cli
 
-EVALUATION_EPISODES, EVALUATION_SEED = 100, 10**9
+EVALUATION_EPISODES = 100
+EVALUATION_SEED = 10**9
 
 
 @dataclass(slots=True)
@@ -42,7 +42,9 @@ class GymEnvs:
 
     def __init__(self, make: Callable[[], gym.Env], num_envs: int, seed: int, reward_scale: float) -> None:
         self.envs: list[Any] = [gym.wrappers.FlattenObservation(make()) for _ in range(num_envs)]
-        self.num_envs, self.seed, self.reward_scale = num_envs, seed, reward_scale
+        self.num_envs = num_envs
+        self.seed = seed
+        self.reward_scale = reward_scale
         self.actions = int(self.envs[0].action_space.n)
         self.spec = flat_spec(self.envs[0].observation_space.shape[0], self.actions)
 
@@ -50,19 +52,25 @@ class GymEnvs:
         return flat_obs(torch.from_numpy(np.array(rows, np.float32)), self.actions)
 
     def reset(self, steps_done: int) -> Obs:
-        self.returns, self.lengths = [0.0] * self.num_envs, [0] * self.num_envs
+        self.returns = [0.0] * self.num_envs
+        self.lengths = [0] * self.num_envs
         return self.encode([env.reset(seed=self.seed + steps_done + i)[0] for i, env in enumerate(self.envs)])
 
     def step(self, actions: Tensor) -> Step:
         results = [env.step(action) for env, action in zip(self.envs, actions[:, 0].tolist(), strict=True)]
         final, rewards, terminated, truncated, _ = map(list, zip(*results, strict=True))
-        following, finished = list(final), []
+        following = list(final)
+        finished = []
         for i, env in enumerate(self.envs):
-            self.returns[i], self.lengths[i] = self.returns[i] + rewards[i], self.lengths[i] + 1
+            self.returns[i] = self.returns[i] + rewards[i]
+            self.lengths[i] = self.lengths[i] + 1
             if terminated[i] or truncated[i]:
                 finished.append(Finished(i, self.returns[i], self.lengths[i]))
-                following[i], self.returns[i], self.lengths[i] = env.reset()[0], 0.0, 0
-        paid, ended = self.reward_scale * torch.tensor(rewards).float(), torch.tensor([terminated, truncated])
+                following[i] = env.reset()[0]
+                self.returns[i] = 0.0
+                self.lengths[i] = 0
+        paid = self.reward_scale * torch.tensor(rewards).float()
+        ended = torch.tensor([terminated, truncated])
         return Step(self.encode(following), paid, ended[0], ended[1], finished, self.encode(final))
 
 
@@ -76,11 +84,14 @@ def cartpole_without_velocities() -> gym.Env:
 def greedy_returns(agent: ppo.Agent, envs: GymEnvs) -> list[float]:
     """Each environment's first episode."""
     returns: dict[int, float] = {}
-    obs, memory, starts = envs.reset(0), agent.initial_memory(envs.num_envs), torch.zeros(1, envs.num_envs).bool()
+    obs = envs.reset(0)
+    memory = agent.initial_memory(envs.num_envs)
+    starts = torch.zeros(1, envs.num_envs).bool()
     while len(returns) < envs.num_envs:
         out = agent(agent.normalizer(obs).apply(lambda x: x[None]), memory, starts)
         step = envs.step(out.actions[0])
-        obs, memory = step.obs, out.memory
+        obs = step.obs
+        memory = out.memory
         returns = {episode.env: episode.episodic_return for episode in step.finished} | returns
     return list(returns.values())
 
@@ -89,10 +100,12 @@ def main(args: Args) -> None:
     settings = ppo.Args(env_id=args.problem, seed=args.seed, feed_forward=args.feed_forward, exp_name="outside")
     settings = replace(settings, num_envs=64, num_steps=16, group_size=1, update_epochs=4, learning_rate=3e-3)
     if args.problem == "cartpole":
-        make, scale = cartpole_without_velocities, 0.02
+        make = cartpole_without_velocities
+        scale = 0.02
         settings = replace(settings, total_timesteps=300_000, gamma=0.99, gae_lambda=0.95, ent_coef=0.0, clip_coef=0.2)
     else:
-        make, scale = RepeatPreviousEasy, 10.0
+        make = RepeatPreviousEasy
+        scale = 10.0
         settings = replace(settings, total_timesteps=100_000, gamma=0.5, ent_coef=0.01)
     settings.machine.claim_process()
     with Run(settings, __file__) as run:

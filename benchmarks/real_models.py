@@ -9,11 +9,13 @@ Each run is kept in --file, so the same command continues.
 import copy
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, get_args
+from unittest import mock
 
 import peft
 import real_rows
@@ -27,24 +29,24 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from esper_core import Batch, UserError, count_params, random_stream
-from esper_harness.builtin_tasks import nearest, rate_share
-from esper_harness.checkpoint import find_checkpoint
-from esper_harness.cli import cli
-from esper_harness.files import digest, write_atomic
-from esper_harness.flops import flop_counter
-from esper_harness.grower import Grower
-from esper_harness.growth import Measurement
-from esper_harness.identity import IDENTITY_BLUEPRINTS, IDENTITY_RULES
-from esper_harness.machine import Machine
-from esper_harness.settings import check_writable
-from esper_harness.stats import estimate
+from esper_harness.base import Machine, estimate, write_atomic
+from esper_harness.base.checkpoint import find_checkpoint
+from esper_harness.base.files import digest
+from esper_harness.growth import IDENTITY_BLUEPRINTS, IDENTITY_RULES
+from esper_harness.growth.flops import flop_counter
+from esper_harness.growth.measuring import Measurer
+from esper_harness.own_loop import Grower
+from esper_harness.runs import cli
+from esper_harness.tasks.builtin import nearest, rate_share
+from esper_harness.tasks.settings import check_writable
 from heuristic_baseline import Recipes
 from ppo_lstm_factored import load_controller
 
 RowName = Literal["resnet-cifar10", "distilgpt2", "resnet-fashion", "resnet-tuned", "mlp", "cnn", "diabetes"]
 LORA_RANK = 4
 RATES = {"lr": (1e-3, 3e-3, 1e-2), "lora_lr": (1e-3, 3e-3, 1e-2), "body_lr": (1e-4, 3e-4, 1e-3)}
-GROMO_BATCHES, GROMO_SCALES = 64, (0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 1.0, 1.5, 2.0, 3.0)
+GROMO_BATCHES = 64
+GROMO_SCALES = (0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 1.0, 1.5, 2.0, 3.0)
 Result = dict[str, float]
 
 
@@ -132,21 +134,25 @@ def grow_with_gromo(row: Row, model: Any, width: int, stages_left: int) -> None:
     model.zero_grad()
 
 
-class CountingGrower(Grower):
-    """`flop_counter` would swap kernels, and so distort the time. This one misses 1% of distilgpt2's FLOPs."""
+@contextmanager
+def counting_validation() -> Iterator[list[int]]:
+    """The FLOPs of each measurement of any grower. `flop_counter` would swap kernels, and so distort the time."""
+    counts, validate = [], Measurer.validate
 
-    measuring_flops = 0
-
-    def measure(self, fossils: bool = True) -> Measurement:
+    def counted(*arguments: Any) -> Any:
         with FlopCounterMode(display=False) as counter:
-            measured = super().measure(fossils)
-        self.measuring_flops += counter.get_total_flops()
-        return measured
+            validation = validate(*arguments)
+        counts.append(counter.get_total_flops())
+        return validation
+
+    with mock.patch.object(Measurer, "validate", counted):
+        yield counts
 
 
 def grower_options(row: Row, method: Method, seed: int) -> dict[str, Any]:
     """The default prices and seed rate. Beside LoRA, no more room than that takes."""
-    rules, name = IDENTITY_RULES, method.controller
+    rules = IDENTITY_RULES
+    name = method.controller
     if "LoRA" in row.peers:
         model = row.model(row.width)
         host_params = count_params(model)
@@ -158,7 +164,8 @@ def grower_options(row: Row, method: Method, seed: int) -> dict[str, Any]:
 def step_flops(row: Row, model: nn.Module) -> int:
     """Of one batch, on a copy. With nothing to train, that is a forward pass."""
     with random_stream(0):
-        model, batch = copy.deepcopy(model), next(iter(row.training_batches(1)))
+        model = copy.deepcopy(model)
+        batch = next(iter(row.training_batches(1)))
         with flop_counter() as counter:
             if (loss := row.loss(model, batch)).requires_grad:
                 loss.backward()
@@ -175,19 +182,21 @@ def train(row: Row, method: Method, seed: int) -> Result:
     model = row.model(method.width)
     model = for_gromo(row, model, method.width) if method.gromo_width else model
     groups = optimizer_groups(row, model, method)
-    optimizer, rates = torch.optim.AdamW(groups) if groups else None, [group["lr"] for group in groups]
+    optimizer = torch.optim.AdamW(groups) if groups else None
+    rates = [group["lr"] for group in groups]
     stages = [method.steps * n // 16 for n in range(1, 9)] if method.gromo_width else []
     gromo_params = count_params(row.model(method.gromo_width)) if method.gromo_width else 0
     costs, measuring_flops = {0: step_flops(row, model)}, 0  # from each step on; and in all
 
     started = time.perf_counter()
-    grower = CountingGrower(model, optimizer, validation, **options) if options else None
+    grower = Grower(model, optimizer, validation, **options) if options else None
     for step, batch in enumerate(training if optimizer or grower else ()):
         if step in stages and count_params(model) < gromo_params:
             with FlopCounterMode(display=False) as counter:  # four stages, and more if it finds too few neurons
                 grow_with_gromo(row, model, method.gromo_width, max(1, 4 - stages.index(step)))
             measuring_flops += counter.get_total_flops()
-            optimizer, costs[step] = torch.optim.AdamW(model.parameters()), step_flops(row, model)
+            optimizer = torch.optim.AdamW(model.parameters())
+            costs[step] = step_flops(row, model)
         loss = row.loss(model, batch)
         loss.backward()
         if grower:
@@ -202,7 +211,6 @@ def train(row: Row, method: Method, seed: int) -> Result:
     flops = float(sum(costs[max(first for first in costs if first <= step)] for step in range(method.steps)))
     if grower:
         flops *= grower.state.train_flops / grower.state.twin_flops
-        measuring_flops = grower.measuring_flops
         print(grower.report(), flush=True)
     with torch.no_grad():
         metrics = {"val": row.measure(model.eval(), validation), "test": row.measure(model, test)}
@@ -221,7 +229,9 @@ class Comparison:
             named["controller"] = digest(find_checkpoint(method.controller).read_bytes())
         key = json.dumps([row.model.__qualname__, row.fingerprint, seed, named])
         if key not in self.known:
-            self.known[key] = train(row, method, seed)
+            with counting_validation() as counts:
+                self.known[key] = train(row, method, seed)
+            self.known[key]["all_flops"] += sum(counts)
             write_atomic(self.args.file, json.dumps(self.known, indent=1))
         return self.known[key]
 
@@ -240,7 +250,8 @@ class Comparison:
         plains = self.at_best_rate(row, [Method(row.width, row.steps)] * len(self.args.seeds[: row.most_seeds]), "lr")
         if row.tunes_body:
             plains = self.at_best_rate(row, plains, "body_lr")
-        plain, twins = plains[0], self.runs(row, plains)
+        plain = plains[0]
+        twins = self.runs(row, plains)
         grown = self.runs(row, [replace(method, controller=self.args.controller) for method in plains])
 
         def size(width: int) -> int:
@@ -289,7 +300,8 @@ def main(args: Args) -> None:
         raise UserError("--text: distilgpt2 needs the file of Tiny Shakespeare; or name the other --rows")
     check_writable("--file", args.file)
     Machine().claim_process()
-    cifar10, fashion = ("cifar10", args.cifar10), ("fashion-mnist", args.fashion_mnist)
+    cifar10 = ("cifar10", args.cifar10)
+    fashion = ("fashion-mnist", args.fashion_mnist)
     makers: dict[str, Callable[[], Row]] = {
         "resnet-cifar10": lambda: real_rows.FrozenResNet(*cifar10),
         "distilgpt2": lambda: real_rows.DistilGpt2(args.text or Path()),

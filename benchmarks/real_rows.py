@@ -14,15 +14,16 @@ import transformers
 from torch import Tensor, nn
 
 from esper_core import Batch
-from esper_harness.data import Data, prepare_data
-from esper_harness.files import digest
-from esper_harness.readers import ImageOptions
+from esper_harness.base.files import digest
+from esper_harness.tasks.data.dataset import Data, prepare_data
+from esper_harness.tasks.data.readers import ImageOptions
 
 
 class Row:
     """Classes of images, unless a subclass says otherwise. Torch's random stream draws the weights and the samples."""
 
-    metric, digits = "accuracy", 1
+    metric = "accuracy"
+    digits = 1
     steps, batch_size, held_out = 1024, 64, 5000
     images: int | None = None  # to train on; None is all
     width = 0  # where it can be widened
@@ -82,18 +83,24 @@ class FrozenResNet(Row):
 
 
 class TunedResNet(FrozenResNet):
-    tunes_body, peers = True, ()
+    tunes_body = True
+    peers = ()
 
 
 class PixelMlp(Row):
-    width, side, channels, peers = 32, 28, 1, ("widened", "gromo")
+    width = 32
+    side = 28
+    channels = 1
+    peers = ("widened", "gromo")
 
     def model(self, width: int) -> nn.Module:
         return mlp(self.side**2, width, len(self.data.classes))
 
 
 class Cnn(Row):
-    steps, width, peers = 512, 16, ("widened", "trained longer")
+    steps = 512
+    width = 16
+    peers = ("widened", "trained longer")
 
     def model(self, width: int) -> nn.Module:
         blocks = [
@@ -107,7 +114,11 @@ class Cnn(Row):
 class Diabetes(Row):
     """442 patients, in fixed splits of 60%, 20% and 20%."""
 
-    metric, steps, batch_size, width, peers = "100 x R squared", 128, 32, 32, ("widened", "trained longer")
+    metric = "100 x R squared"
+    steps = 128
+    batch_size = 32
+    width = 32
+    peers = ("widened", "trained longer")
 
     def __init__(self) -> None:
         table = torch.column_stack(tuple(map(torch.tensor, sklearn.datasets.load_diabetes(return_X_y=True))))
@@ -138,8 +149,13 @@ class Diabetes(Row):
 class DistilGpt2(Row):
     """Wholly frozen, on windows of 32 tokens."""
 
-    metric, digits, steps, batch_size, held_out = "negative loss", 3, 64, 4, 128
-    peers, most_seeds = ("LoRA",), 1
+    metric = "negative loss"
+    digits = 3
+    steps = 64
+    batch_size = 4
+    held_out = 128
+    peers = ("LoRA",)
+    most_seeds = 1
 
     def __init__(self, text: Path) -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")

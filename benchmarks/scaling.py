@@ -21,10 +21,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from throughput import PlantTwo, mlp_task
 
 from esper_core import Action, State
-from esper_harness.env import Task, task_id
-from esper_harness.pool import Pool
-from esper_harness.prepare import prepare
-from esper_harness.settings import Experiment, HostTraining
+from esper_harness.episodes import Pool
+from esper_harness.runs.prepare import prepare
+from esper_harness.tasks import Experiment, HostTraining, Task, task_id
 
 EPISODES_PER_UPDATE, STEPS_PER_EPISODE = Experiment().num_envs, Experiment().epochs
 
@@ -54,7 +53,8 @@ def size() -> None:
         return time.perf_counter() - began
 
     healthy = HostTraining(host_kinds=("healthy",), host_batches=4)
-    cnn, mlp = Experiment(num_envs=2, training=healthy), Mlp(num_envs=2, training=replace(healthy, host_lr=0.01))
+    cnn = Experiment(num_envs=2, training=healthy)
+    mlp = Mlp(num_envs=2, training=replace(healthy, host_lr=0.01))
     pairs = {
         "environments": (cnn, replace(cnn, num_envs=20)),
         "epochs": (cnn, replace(cnn, epochs=160)),
@@ -93,7 +93,8 @@ def summed_pss(pid: int) -> int:
 
 def memory() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        process, peak = train([sys.executable], "ppo_lstm_factored", folder, 4, "--num-workers", "2"), 0
+        process = train([sys.executable], "ppo_lstm_factored", folder, 4, "--num-workers", "2")
+        peak = 0
         while process.poll() is None:
             peak = max(peak, summed_pss(process.pid))
             time.sleep(0.5)

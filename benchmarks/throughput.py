@@ -23,31 +23,36 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import esper_core as core
 from esper_core import WAIT, Action, Op, State, UserError
-from esper_harness.builtin_tasks import BuiltInTask, rate_share, task_from_flags
-from esper_harness.cli import cli
-from esper_harness.env import SEEDS, Setup, task_id
-from esper_harness.machine import Machine
-from esper_harness.pool import Pool
-from esper_harness.prepare import prepare
-from esper_harness.settings import Count, Experiment, HostTraining
+from esper_harness.base import Machine
+from esper_harness.episodes import Pool
+from esper_harness.growth import GrownModel
+from esper_harness.growth.host_calls import cross_entropy, muting
+from esper_harness.runs import cli
+from esper_harness.runs.prepare import prepare
+from esper_harness.tasks import Count, Experiment, HostTraining, task_id
+from esper_harness.tasks.builtin import BuiltInTask, ImageTask, rate_share
+from esper_harness.tasks.environment import Setup
+from esper_harness.tasks.presets import preset_task
+from esper_harness.tasks.task import SEEDS
 
 QUICK_EPOCHS, QUICK_EPISODES = 6, 4
 
 
-class MlpTask(BuiltInTask):
+class MlpTask(ImageTask):
     """One hidden layer for each of `widths`, on an image's pixels."""
 
     def build_host(self, number: int) -> nn.Module:
         layers: OrderedDict[str, nn.Module] = OrderedDict(pixels=nn.Flatten())
         inputs = math.prod(self.data.shape)
         for i, width in enumerate(self.widths):
-            layers[f"block{i + 1}"], inputs = nn.Sequential(nn.Linear(inputs, width), nn.ReLU()), width
+            layers[f"block{i + 1}"] = nn.Sequential(nn.Linear(inputs, width), nn.ReLU())
+            inputs = width
         layers["head"] = nn.Linear(inputs, len(self.data.classes))
         return nn.Sequential(layers)
 
 
 def mlp_task(args: Experiment, layers: int = 3) -> MlpTask:
-    images = task_from_flags(args)
+    images = preset_task(args)
     settings = {item.name: getattr(images, item.name) for item in fields(images)}
     return replace(MlpTask(**settings), widths=(64,) * layers, channels_last=False)
 
@@ -101,13 +106,17 @@ class PlainEpisode:
 
     def __init__(self, setup: Setup, number: int, fused: bool | None = None) -> None:
         assert isinstance(setup.task, BuiltInTask)
-        self.setup, self.task, self.number, self.fused = setup, setup.task, number, fused
-        needed, orders = setup.epochs * self.task.steps_per_epoch * self.task.batch_size, self.task.orders(number)
+        self.setup = setup
+        self.task = setup.task
+        self.number = number
+        self.fused = fused
+        needed = setup.epochs * self.task.steps_per_epoch * self.task.batch_size
+        orders = self.task.orders(number)
         order = next(orders)
         while len(order) < needed:
             order = torch.cat([order, next(orders)])
         self.order = order[:needed].view(setup.epochs, -1)
-        self.model = core.GrownModel(setup.build_host(number), setup.slots, setup.example())
+        self.model = GrownModel(setup.build_host(number), setup.slots, setup.example())
         self.optimizers: dict[nn.Module, torch.optim.Optimizer] = {}
         self.add_optimizer(self.model.host, [self.model.host])
         self.accuracy, self.steps = 0.0, 0
@@ -137,7 +146,7 @@ class PlainEpisode:
                 self.optimizers.pop(slot, None)
 
     def train_batch(self, x: Tensor, y: Tensor, clip: bool) -> dict[nn.Module, Tensor]:
-        core.cross_entropy(self.model(x), y).backward()
+        cross_entropy(self.model(x), y).backward()
         lr = self.task.lr * rate_share(self.steps / self.setup.epochs / self.task.steps_per_epoch)
         norms = {}
         for owner, optimizer in self.optimizers.items():
@@ -159,17 +168,20 @@ class PlainEpisode:
         return 100 * torch.cat(hits).float().mean().item()
 
     def play(self, actions: Sequence[Action], train: TensorDataset, val: TensorDataset) -> float:
-        task, model, device = self.task, self.model, self.setup.machine.device
+        task = self.task
+        model = self.model
+        device = self.setup.machine.device
         for epoch, action in enumerate(actions):
             self.act(epoch, action)
             for x, y in DataLoader(train, task.batch_size, sampler=self.order[epoch].tolist()):
                 norms = self.train_batch(x.to(device), y.to(device), clip=True)
             indices = task.validation_indices(self.number, last_epoch=epoch == len(actions) - 1)
             loader = DataLoader(val, task.eval_batch_size, sampler=indices.tolist())
-            before, self.accuracy = self.accuracy, self.validate(loader)
+            before = self.accuracy
+            self.accuracy = self.validate(loader)
             host_rms = norms[model.host].item() / model.host_params**0.5
             for slot in model.slots:
-                with core.muting([slot]):
+                with muting([slot]):
                     contribution = self.accuracy - self.validate(loader) if slot.state.alpha > 0 else None
                 rms = norms[slot].item() / slot.state.params**0.5 if slot in norms else 0.0
                 slot.end_epoch(self.accuracy - before, contribution, rms, host_rms)
@@ -193,7 +205,8 @@ def reference(setup: Setup, episodes: Sequence[tuple[int, list[Action]]]) -> tup
 def limit(setup: Setup, episodes: Sequence[tuple[int, list[Action], list[State]]]) -> float:
     """Seconds of forward, backward and optimiser steps alone, with the seeds at the stages that they really had."""
     setup.machine.claim_process()
-    setup, seconds = replace(setup, machine=Machine(cuda=setup.machine.cuda)), 0.0
+    setup = replace(setup, machine=Machine(cuda=setup.machine.cuda))
+    seconds = 0.0
     for number, (task, actions, states) in enumerate([(episodes[0][0], episodes[0][1][:2], episodes[0][2]), *episodes]):
         episode = PlainEpisode(setup, task, fused=True)
         for epoch, action in enumerate(actions):
@@ -220,7 +233,8 @@ def matrix_product_rate(machine: Machine) -> float:
     """FLOPs a second on large float32 matrices, for one core or for the whole GPU."""
     machine.claim_process()
     size = 1024 if machine.device.type == "cpu" else 8192
-    matrix, times = torch.randn(size, size, device=machine.device), []
+    matrix = torch.randn(size, size, device=machine.device)
+    times = []
     for _ in range(15):
         began = time.perf_counter()
         torch.mm(matrix, matrix)
@@ -233,10 +247,12 @@ def main(args: Args) -> None:
     args.check()
     args = with_case(args)
     args.machine.claim_process()
-    setup, context = prepare(args), multiprocessing.get_context("spawn")
+    setup = prepare(args)
+    context = multiprocessing.get_context("spawn")
     tasks = [task_id("tuning", args.seed, n) for n in range(args.num_envs)]
     seconds: dict[str, list[float]] = {"reference": [], "esper": [], "limit": []}
-    pool, peaks = Pool(setup, args.num_envs, args.num_workers), []
+    pool = Pool(setup, args.num_envs, args.num_workers)
+    peaks = []
     workers = max(1, pool.num_workers)
     processors = workers if args.machine.device.type == "cpu" else 1
     with pool, ProcessPoolExecutor(1, context) as plain, ProcessPoolExecutor(workers, context) as bare:

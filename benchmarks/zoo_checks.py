@@ -14,15 +14,14 @@ from typing import Any, Literal
 from matplotlib.figure import Figure
 
 from esper_core import WAIT, Action, Controller, Episode, Op, Prices, State
-from esper_harness.checkpoint import find_checkpoint
-from esper_harness.cli import cli
-from esper_harness.env import task_id
-from esper_harness.files import digest, write_atomic
-from esper_harness.plots import png
-from esper_harness.pool import Pool
-from esper_harness.prepare import prepare
-from esper_harness.settings import Experiment
-from esper_harness.stats import estimate
+from esper_harness.base import estimate, write_atomic
+from esper_harness.base.checkpoint import find_checkpoint
+from esper_harness.base.files import digest
+from esper_harness.episodes import Pool
+from esper_harness.runs import cli
+from esper_harness.runs.plots import png
+from esper_harness.runs.prepare import prepare
+from esper_harness.tasks import Experiment, task_id
 from ppo_lstm_factored import load_controller
 
 TASKS_AT_ONCE = 48
@@ -100,9 +99,11 @@ def price_figure(sweeps: dict[str, dict[float, list[Played]]]) -> Figure:
 
 
 def main(args: Args) -> None:
-    experiment, weights = Experiment(env_id="zoo"), digest(find_checkpoint(args.controller).read_bytes())
+    experiment = Experiment(env_id="zoo")
+    weights = digest(find_checkpoint(args.controller).read_bytes())
     experiment.machine.claim_process()
-    setup, learned = prepare(experiment), load_controller(args.controller)
+    setup = prepare(experiment)
+    learned = load_controller(args.controller)
     known: dict[str, list[Played]] = json.loads(args.file.read_bytes()) if args.file.exists() else {}
 
     def play(name: str, count: int, prices: Prices, donors: Sequence[Played] = ()) -> list[Played]:

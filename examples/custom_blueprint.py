@@ -7,7 +7,7 @@ from torch import nn
 
 import ppo_lstm_factored as ppo
 from esper_core import BLUEPRINTS, Blueprint, Residual
-from esper_harness.cli import cli
+from esper_harness.runs import cli
 
 
 def dilated(width: int) -> nn.Module:

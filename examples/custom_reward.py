@@ -5,7 +5,7 @@ python examples/custom_reward.py
 
 import ppo_lstm_factored as ppo
 from esper_core import Action, Op, State
-from esper_harness.cli import cli
+from esper_harness.runs import cli
 
 
 def reward(before: State, action: Action, after: State) -> dict[str, float]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import ppo_lstm_factored as ppo
 from esper_core import Prices, Usage
-from esper_harness.cli import cli
+from esper_harness.runs import cli
 
 
 @dataclass(frozen=True)

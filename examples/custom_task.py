@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 import ppo_lstm_factored as ppo
 from esper_core import Batch
-from esper_harness.cli import cli
-from esper_harness.env import Environment, Task
-from esper_harness.identity import IDENTITY_BLUEPRINTS
+from esper_harness.growth import IDENTITY_BLUEPRINTS
+from esper_harness.runs import cli
+from esper_harness.tasks import Environment, Task
 
 
 @dataclass

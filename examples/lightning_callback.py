@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from esper_core import Batches
-from esper_harness.grower import Grower
+from esper_harness.own_loop import Grower
 from heuristic_baseline import Everywhere
 
 
@@ -20,7 +20,8 @@ class GrowthCallback(lightning.Callback):
     """`options` go to `Grower`. The module's `forward` must give the predictions. Checkpoints hold the grower too."""
 
     def __init__(self, validation: Batches, **options: Any) -> None:
-        self.validation, self.options = validation, options
+        self.validation = validation
+        self.options = options
         self.saved: dict[str, Any] | None = None
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:

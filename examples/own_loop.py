@@ -8,14 +8,15 @@ import torch.nn.functional as F
 from custom_host import build
 from torch.utils.data import DataLoader, TensorDataset
 
-from esper_harness.grower import Grower  # 1
+from esper_harness.own_loop import Grower  # 1
 from ppo_lstm_factored import load_controller  # 2
 
 
 def gratings(count: int) -> TensorDataset:
     """Noisy stripes in one of ten directions."""
     labels = torch.randint(10, (count,))
-    angle, grid = (labels * torch.pi / 10).view(-1, 1, 1, 1), torch.arange(14.0)
+    angle = (labels * torch.pi / 10).view(-1, 1, 1, 1)
+    grid = torch.arange(14.0)
     waves = (0.6 * (grid * angle.cos() + grid[:, None] * angle.sin()) + 7 * torch.rand(count, 1, 1, 1)).sin()
     return TensorDataset(waves + torch.randn_like(waves), labels)
 
@@ -23,7 +24,8 @@ def gratings(count: int) -> TensorDataset:
 def main() -> None:
     torch.manual_seed(0)
     train_loader, val_loader = DataLoader(gratings(640), 64, shuffle=True), DataLoader(gratings(256), 256)
-    model, epochs = build(num_classes=10), 16
+    model = build(num_classes=10)
+    epochs = 16
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     grower = Grower(model, optimizer, val_loader, epochs, load_controller("fashion-mnist"))  # 3

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
-from esper_harness.export import load_grown
-from esper_harness.grower import Grower
+from esper_harness.own_loop import Grower, load_grown
 from heuristic_baseline import Everywhere
 
 
@@ -19,10 +18,12 @@ class GrowthCallback(TrainerCallback):
     """`options` go to `Grower`. It validates on the trainer's evaluation data."""
 
     def __init__(self, trainer: Any, **options: Any) -> None:
-        self.trainer, self.options = trainer, options
+        self.trainer = trainer
+        self.options = options
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        trainer, accelerator = self.trainer, self.trainer.accelerator
+        trainer = self.trainer
+        accelerator = self.trainer.accelerator
         if state.global_step:
             raise RuntimeError("this example does not resume; save and load grower.state_dict() with the checkpoint")
         validation = trainer.get_eval_dataloader()

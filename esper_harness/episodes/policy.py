@@ -1,0 +1,145 @@
+"""What surrounds any script's `Agent`: its observation normaliser, its saved form, and its use as a controller."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from esper_core import Action, Blueprints, Op, State, UserError
+from esper_harness.base.checkpoint import Checkpoint
+from esper_harness.episodes.vector import PADDING, Obs, Odds, Spec, encode, explained, growth_spec
+from esper_harness.growth.features import Observe
+from esper_harness.growth.generations import table_with
+from esper_harness.growth.tracing import batch_axis
+from esper_harness.tasks.settings import flag
+
+__all__ = ["AgentController", "Normalizer", "action_odds", "gumbel_noise", "load_agent", "saved_agent"]
+
+MIN_STD = 0.2  # so that a rare one-hot feature does not dwarf the others
+CLIP = 5.0
+AGENT_KEYS = ("agent", "network", "features", "blueprints")
+
+
+class Normalizer(nn.Module):
+    """Running statistics of each feature, shared by all slots. Only `update` changes them."""
+
+    sums: Tensor
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.sizes = spec.sizes
+        self.register_buffer("sums", torch.zeros(3, sum(self.sizes), dtype=torch.float64))  # of 1, x and x squared
+
+    def moments(self, obs: Obs) -> Tensor:
+        rows = [x.flatten(0, -2).double() for x in obs[:3]]
+        return torch.cat([(torch.stack([torch.ones_like(x), x, x * x]) * (x != PADDING)).sum(1) for x in rows], 1)
+
+    def update(self, moments: Tensor, momentum: float = 1.0) -> None:
+        """A `momentum` below 1 makes the statistics a moving average."""
+        self.sums.mul_(momentum).add_(moments)
+
+    def forward(self, obs: Obs) -> Obs:
+        mean, square = self.sums[1:] / self.sums[0].clamp(min=1e-8)
+        variance = square - mean * mean
+        # The weights of a feature that never varied were never trained, so on a new host it stays silent.
+        scale = (variance > 1e-10) / variance.clamp(min=MIN_STD**2).sqrt()
+        parts = zip(obs[:3], mean.float().split(self.sizes), scale.float().split(self.sizes), strict=True)
+        scalars, slots, options = (x.where(x == PADDING, ((x - m) * s).clamp(-CLIP, CLIP)) for x, m, s in parts)
+        return Obs(scalars, slots, options, obs.legal)
+
+
+def gumbel_noise(steps: int, envs: int, legal: Tensor, generator: torch.Generator) -> Tensor:
+    """[steps, envs, heads, choices]. The largest of logits plus this noise is a sample from the logits."""
+    uniform = torch.rand(steps, envs, 4, max(legal.shape[-4:]), generator=generator).clamp(1e-10, 1 - 1e-7)
+    return (-(-uniform.log()).log()).to(legal.device)
+
+
+@torch.no_grad()
+def action_odds(agent: Any, obs: Obs, memory: Any, starts: Tensor, actions: Tensor) -> list[Odds]:
+    """For one step's arguments of `agent` and its choices: every legal action's probability, where it did not wait."""
+    candidates = (obs.legal[0] & (actions[0, :, 0] != Op.WAIT).view(-1, 1, 1, 1, 1)).nonzero()  # [n, env and 4 heads]
+    odds: list[Odds] = [{} for _ in range(actions.shape[1])]
+    if len(candidates):
+        envs = candidates[:, 0]
+        memory = of_envs(memory, agent.initial_memory(1), agent.initial_memory(2), envs)
+        out = agent(obs.apply(lambda x: x[:, envs]), memory, starts[:, envs], candidates[None, :, 1:])
+        for (env, *action), probability in zip(candidates.tolist(), out.logprob[0].sum(-1).exp().tolist(), strict=True):
+            odds[env][Action(*action)] = probability
+    return odds
+
+
+def of_envs(memory: Any, for_one: Any, for_two: Any, envs: Tensor) -> Any:
+    """These environments' part of any agent's memory. Their axis is the one in which two fresh memories differ."""
+    if isinstance(memory, tuple | list):
+        return tuple(of_envs(*parts, envs) for parts in zip(memory, for_one, for_two, strict=True))
+    axis = batch_axis(for_one, for_two)
+    return memory if axis is None else memory.index_select(axis, envs)
+
+
+def saved_agent(agent: Any) -> Checkpoint:
+    """The part of a checkpoint that describes a controller. Every learner's is the same, so they load each other's."""
+    features = [list(names) for names in agent.spec.features]
+    blueprints = list(agent.spec.blueprints)
+    return dict(zip(AGENT_KEYS, (agent.state_dict(), agent.network, features, blueprints), strict=True))
+
+
+def load_agent(agent: Any, checkpoint: Checkpoint, partial: bool = False) -> None:
+    """With `partial`, weights that the checkpoint lacks, such as a new head's, stay as they are.
+
+    If the agent has a `blueprint_embedding`, its rows are matched by name, and a new blueprint's is zero.
+    """
+    path = checkpoint.get("path", "the checkpoint")
+    for saved, names in zip(checkpoint["features"], agent.spec.features, strict=True):
+        if tuple(saved) != names:
+            changed = ", ".join(sorted(set(saved) ^ set(names))) or "their order"
+            raise UserError(f"{path} was trained on another observation layout; the features differ in: {changed}")
+    weights = dict(checkpoint["agent"])
+    if "blueprint_embedding" in weights:
+        rows = dict(zip(checkpoint["blueprints"], weights["blueprint_embedding"], strict=True))
+        unknown = torch.zeros_like(weights["blueprint_embedding"][0])
+        weights["blueprint_embedding"] = torch.stack([rows.get(name, unknown) for name in agent.spec.blueprints])
+    fresh = {name: value for name, value in agent.state_dict().items() if partial and name not in weights}
+    try:
+        agent.load_state_dict(weights | fresh)
+    except RuntimeError as error:
+        reason = str(error).splitlines()[1].strip()
+        flags = " ".join(f"{flag(name)} {value}" for name, value in checkpoint["network"].items())
+        flags = flags.replace("--lstm-layers 0", "--feed-forward")
+        raise UserError(f"{path} holds another network, made with {flags}: {reason}") from error
+    if fresh:
+        warnings.warn(f"{path} has no weights for {', '.join(fresh)}, which start fresh", stacklevel=1)
+
+
+class AgentController:
+    """A saved agent as a `Controller`, on the CPU, for any host. It takes each head's likeliest choice, or samples."""
+
+    def __init__(
+        self, build: Callable[..., Any], checkpoint: Checkpoint, observe: Observe, sample: bool = False
+    ) -> None:
+        self.build = build
+        self.checkpoint = checkpoint
+        self.observe = observe
+        self.sample = sample
+        self.generator = torch.Generator().manual_seed(0)
+
+    @property
+    def blueprint_table(self) -> Blueprints:
+        """A `Grower` takes these blueprints, unless it is given others."""
+        return table_with(self.checkpoint["blueprints"])
+
+    @torch.no_grad()
+    def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
+        if memory is None:  # only now are the host's blueprints known
+            with torch.random.fork_rng(devices=[]):
+                agent = self.build(growth_spec(states[0], self.observe), **self.checkpoint["network"])
+            load_agent(agent, self.checkpoint)
+            memory = agent.eval(), agent.initial_memory(len(states))
+        agent, hidden = memory
+        obs = agent.normalizer(encode(states, self.observe, agent.spec)).apply(lambda x: x[None])
+        noise = gumbel_noise(1, len(states), obs.legal, self.generator) if self.sample else None
+        starts = torch.zeros(1, len(states), dtype=torch.bool)
+        out = agent(obs, hidden, starts, noise=noise)
+        odds = action_odds(agent, obs, hidden, starts, out.actions)
+        return explained(out.actions[0], odds, states), (agent, out.memory)

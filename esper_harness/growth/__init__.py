@@ -1,0 +1,21 @@
+"""One growing model: its seeds, their training, measuring, and what a controller sees.
+
+Begin at `epoch_cycle.py`, which calls the others.
+"""
+
+from esper_harness.growth.features import Features
+from esper_harness.growth.generations import has_identity_seeds, observe
+from esper_harness.growth.grown_model import GrownModel
+from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS, IDENTITY_RULES
+from esper_harness.growth.observe_identity import PRICED_FEATURES, rent_of_keeping
+
+__all__ = [
+    "IDENTITY_BLUEPRINTS",
+    "IDENTITY_RULES",
+    "PRICED_FEATURES",
+    "Features",
+    "GrownModel",
+    "has_identity_seeds",
+    "observe",
+    "rent_of_keeping",
+]

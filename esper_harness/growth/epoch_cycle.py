@@ -1,0 +1,341 @@
+"""One host's growth over an episode: carry out an action, watch an epoch's training, measure, and give a `State`."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import esper_core as core
+from esper_core import BLENDS, Action, Op, SeedSlot, Stage, State, Usage, UserError
+from esper_harness.growth.describing import Describer
+from esper_harness.growth.flops import FlopMeter
+from esper_harness.growth.governor import Governor, batch_statistics
+from esper_harness.growth.grown_model import GrownModel
+from esper_harness.growth.host_calls import muting
+from esper_harness.growth.measuring import Measurement, Measurer, SlotMeasurement
+from esper_harness.growth.metrics import Objective
+from esper_harness.growth.progress import HOST, Progress
+from esper_harness.growth.seed_training import SeedRate, SeedTrainer
+
+__all__: list[str] = []
+
+PLATEAU_POINTS = 0.5  # a smaller gain over the best metric so far lengthens the plateau
+STABLE_LOSS_FALL = 0.05  # the latch closes in the first epoch whose loss falls by less than this share
+FAILURE_DECAY = 0.8
+FOSSIL_EPOCHS = 4  # nothing can be decided about a fossil, so its contribution is measured this seldom, and at the end
+# Over the root of the number of labels, it is the standard error of a contribution that changes a tenth of the answers.
+CONTRIBUTION_NOISE = 100 * math.sqrt(0.1)
+
+
+def root_mean_square(gradients: list[Tensor], count: int) -> Tensor:
+    return nn.utils.get_total_norm(gradients).float() / math.sqrt(count)
+
+
+def for_these_slots(blueprints: core.Blueprints, slots: Sequence[SeedSlot]) -> core.Blueprints:
+    """Without the blended seeds of a family that no slot has."""
+    families = tuple(f"{slot.site.place.family}." for slot in slots)
+    kept = {name: b for name, b in blueprints.items() if isinstance(b, core.Branch) or name.startswith(families)}
+    if not kept:
+        raise UserError(f"no blueprint fits these slots; their names must start with one of {sorted(set(families))}")
+    return kept
+
+
+class Growth:
+    """An epoch is `act`, `after_backward` for each pass and `update_seeds` for each step, then `end_epoch`.
+
+    It has no training loop: `Environment` drives it, or a user does through `Grower`. With a process `group`, the
+    ranks pool their measurements and their seeds' gradients.
+    """
+
+    def __init__(
+        self,
+        model: GrownModel,
+        optimizer: torch.optim.Optimizer | None,
+        validation: core.Batches,
+        epochs: int,
+        *,
+        example: core.Inputs,
+        objective: Objective,
+        blueprints: core.Blueprints,
+        prices: core.Prices,
+        seed: int,
+        seed_lr: SeedRate,
+        checkpoint_seeds: bool = False,
+        guard_early_epochs: bool = True,
+        flop_counts: dict[Any, Any] | None = None,
+        group: Any = None,
+        autocast: torch.dtype | None = None,
+    ) -> None:
+        self.model = model
+        self.optimizer = optimizer
+        self.epochs = epochs
+        self.objective = objective
+        self.prices = prices
+        self.seed = seed
+        self.checkpoint_seeds = checkpoint_seeds
+        self.guard_early_epochs = guard_early_epochs
+        self.blueprints = for_these_slots(blueprints, model.slots)
+
+        self.flops = FlopMeter(model, example, {} if flop_counts is None else flop_counts)
+        self.trainer = SeedTrainer(model.slots, optimizer, seed_lr, group)
+        self.governor = Governor(model)
+        self.measurer = Measurer(model, validation, objective, self.flops, self.governor, group, autocast)
+        self.describer = Describer(model, self.blueprints, self.flops, prices, epochs, objective.name)
+        self.starved: dict[SeedSlot, int] = {}  # new seeds, until their first gradient: the passes without one
+        self.progress = Progress()
+        self.measured = self.measure()
+        if not self.measured.finite:
+            raise UserError("the host's loss or weights are not finite before any training")
+        self.conclude()
+
+    @property
+    def epoch(self) -> int:
+        return self.progress.epoch
+
+    @property
+    def events(self) -> list[dict[str, Any]]:
+        return self.progress.events
+
+    # --------------------------------------------------------------------------------------------------- the action
+
+    def act(self, action: Action) -> None:
+        """Carry out one of `state.legal`, and begin the next epoch."""
+        if self.state.done:
+            raise ValueError(f"the {self.epochs} epochs are over; give the grower as many epochs as your loop runs")
+        if self.progress.acted:
+            raise ValueError("this epoch has had its action; call end_epoch first")
+        if action not in self.state.legal:
+            raise ValueError(f"illegal action {action} at epoch {self.epoch}")
+        slot = self.model.slots[action.slot]
+        why = getattr(action, "why", "it was asked for, with no reason given")
+        if action.op == Op.GERMINATE:
+            self.plant(action.slot, list(self.blueprints)[action.blueprint], BLENDS[action.blend], why)
+        elif action.op == Op.CULL:
+            slot.cull("controller", why)
+        elif action.op == Op.FOSSILIZE:
+            slot.fossilize(why)
+        for slot in self.model.slots:
+            slot.begin_epoch()
+        self.follow_slots()
+        self.progress.acted = True
+
+    def plant(self, index: int, name: str, blend: str, why: str) -> SeedSlot:
+        slot = self.model.slots[index]
+        seen = self.measured.slots[index]
+        slot.germinate(name, blend, core.derive_seed(self.seed, index, self.epoch), self.model.neighbour(slot), why)
+        # A branch works in units of its slot's activations, so that one rate suits any host.
+        rms = math.hypot(seen.mean, seen.std)
+        source_rms = seen.source_rms if slot.bypass else rms
+        slot.scales = (1 / source_rms, rms) if min(rms, source_rms) > 1e-6 and rms + source_rms < 1e6 else (1.0, 1.0)
+        for module in slot.modules():
+            if isinstance(module, core.Residual):
+                module.recompute = self.checkpoint_seeds
+        self.starved[slot] = 0
+        return slot
+
+    def build_in(self, index: int, name: str, blend: str) -> None:
+        """Make a seed part of the model before any training, as if it had always been there."""
+        slot = self.plant(index, name, blend, "it is built in")
+        slot.state = replace(slot.state, stage=Stage.FOSSILIZED, alpha=1.0)
+        self.follow_slots()
+        self.governor.take_snapshot()
+
+    def follow_slots(self) -> None:
+        """Log what the slots have done, and give their seeds optimisers."""
+        failures = self.progress.failures
+        for slot in self.model.slots:
+            for state, cause, why in slot.transitions:
+                event = {"event": state.stage.name.lower(), "epoch": self.epoch, "slot": slot.site.place.name}
+                seed = {"blueprint": state.blueprint, "blend": state.blend, "contribution": state.contribution_points}
+                self.events.append(event | seed | {"cause": cause, "why": why})
+                if state.stage == Stage.CULLED and state.blueprint:
+                    failures[state.blueprint] = failures.get(state.blueprint, 0.0) + 1
+            slot.transitions.clear()
+        self.trainer.follow_slots()
+
+    # ----------------------------------------------------------------------------------------------------- training
+
+    def after_backward(self, loss: Tensor, scaler: torch.amp.GradScaler | None, samples: int) -> None:
+        """Take the seeds' gradients, and count the pass."""
+        progress = self.progress
+        if self.flops.note_trainable():
+            self.governor.complete_snapshot()
+        progress.passes += 1
+        progress.train_losses.append(loss.detach().float().mean())
+        progress.samples += samples
+        progress.train_flops += samples * self.flops.cost(self.model.present_seeds()).training
+        progress.twin_flops += samples * self.flops.cost({}).training
+        scale = scaler.scale(torch.ones((), device=self.model.device)) if scaler and scaler.is_enabled() else None
+        for index, slot in enumerate(self.model.slots):
+            if slot.seed is None:
+                continue
+            if slot.training != self.model.host.training:  # its holder may be a BatchNorm that the user keeps frozen
+                slot.train(self.model.host.training)
+            gradients = self.trainer.take_gradients(slot, scale)
+            if not gradients:
+                self.note_no_gradient(slot)
+            elif index not in progress.gradient_rms:  # once in an epoch: these statistics cost as much as a small seed
+                self.starved.pop(slot, None)
+                progress.gradient_rms[index] = root_mean_square(gradients, slot.state.params)
+                if HOST not in progress.gradient_rms:
+                    progress.gradient_rms[HOST] = self.host_gradient_rms(scale)
+
+    def host_gradient_rms(self, scale: Tensor | None) -> Tensor:
+        gradients = [p.grad for p in self.flops.parameters if p.grad is not None]
+        if not gradients:
+            return torch.zeros((), device=self.model.device)
+        gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+        return root_mean_square(gradients, sum(g.numel() for g in gradients)) / (1.0 if scale is None else scale)
+
+    def note_no_gradient(self, slot: SeedSlot) -> None:
+        if not any(p.requires_grad for p in slot.parameters()):  # frozen along with the host, after it was planted
+            slot.requires_grad_(True)
+            return
+        if slot not in self.starved or not (slot.incubating or slot.state.alpha > 0):
+            return
+        self.starved[slot] += 1
+        seed = f"the seed in {slot.site.place.name} got no gradient"
+        beside = self.model.neighbour(slot).grad
+        compiled = "the model was compiled and run before it got its slots (create the Grower first)"
+        if beside is not None and bool(beside.any()):
+            problem = f"{seed}, though the layer beside it did. Likely causes: {compiled}; or its forward was called "
+            problem += "directly, which skips hooks; or the loss does not use this module's output"
+            if self.starved[slot] > 1:  # once can be a block that this batch skipped
+                raise UserError(problem)
+        else:
+            problem = f"{seed}. Likely causes: that part runs under torch.no_grad() or is detached (freeze it with "
+            problem += f"requires_grad_(False) instead); or zero_grad came before grower.step; or {compiled}"
+        if self.starved[slot] == 1:
+            warnings.warn(problem, stacklevel=4)
+
+    def update_seeds(self) -> None:
+        """Call it whenever the host's optimiser has stepped."""
+        if not self.progress.passes:
+            return
+        self.trainer.apply()
+        self.progress.passes = 0
+        self.progress.steps += 1
+        self.progress.epoch_steps += 1
+        for slot in self.model.slots:
+            if slot.incubating:
+                slot.incubated_steps += 1
+
+    # ---------------------------------------------------------------------------------------------- the epoch's end
+
+    def end_epoch(self) -> State:
+        """Measure, let the governor judge the epoch, and move the seeds on."""
+        progress = self.progress
+        ended = self.epoch + 1
+        seen = self.measure(fossils=ended % FOSSIL_EPOCHS == 0 or ended >= self.epochs)
+        progress.close_epoch()
+        if cause := self.ruin(seen):
+            seen = self.roll_back(cause, seen)
+        gain = seen.metric - progress.metrics[-1]
+        for slot, found in zip(self.model.slots, seen.slots, strict=True):
+            slot.end_epoch(gain, found.contribution_points, found.gradient_rms, seen.host_gradient_rms)
+        self.measured = seen
+        if progress.epoch == self.epochs:
+            self.cull_harmful()
+        progress.failures = {name: FAILURE_DECAY * penalty for name, penalty in progress.failures.items()}
+        improved = seen.metric >= max(progress.metrics) + PLATEAU_POINTS
+        progress.plateau_epochs = 0 if improved else progress.plateau_epochs + 1
+        progress.stabilised |= progress.losses[-1] - seen.loss < STABLE_LOSS_FALL * abs(progress.losses[-1])
+        self.conclude()
+        return self.state
+
+    def measure(self, fossils: bool = True) -> Measurement:
+        return self.measurer.measure(self.progress, fossils)
+
+    def ruin(self, seen: Measurement) -> str | None:
+        if not seen.finite:
+            return "non-finite loss"
+        if self.guard_early_epochs and self.governor.is_early_spike(seen.loss):
+            with batch_statistics(self.model.host):
+                if self.governor.is_early_spike(self.measure(fossils=False).loss):
+                    return "loss spike"
+        return self.governor.verdict(seen.loss, seen.metric, self.objective.chance)
+
+    def roll_back(self, cause: str, seen: Measurement) -> Measurement:
+        progress = self.progress
+        why = f"the loss went from {progress.losses[-1]:.4g} to {seen.loss:.4g}, and the {self.objective.name} "
+        why += f"from {progress.metrics[-1]:.2f} to {seen.metric:.2f}"
+        progress.rollbacks += 1
+        self.events.append({"event": "rollback", "epoch": self.epoch, "cause": cause, "why": why})
+        self.governor.roll_back(cause, [*filter(None, [self.optimizer]), *self.trainer.optimizers.values()])
+        self.trainer.gradients = {}
+        restored = self.measure()
+        if not restored.finite:
+            raise UserError("the validation loss is not finite even with the last good weights; check the data")
+        return restored
+
+    def cull_harmful(self) -> None:
+        """Remove each seed that harms beyond doubt, the worst first; then all, if the host is better without any.
+
+        Among several seeds that each help a little, noise alone puts some contributions a little under zero.
+        """
+        if not self.model.rules.cull_harmful:
+            return
+        while True:
+            points, index = min((found.contribution_points or 0.0, i) for i, found in enumerate(self.measured.slots))
+            if not points < -CONTRIBUTION_NOISE / math.sqrt(self.measured.labels):
+                break
+            self.cull_at_the_end([self.model.slots[index]], f"{-points:.2f} points better without it")
+        if joined := [slot for slot in self.model.slots if slot.state.alpha > 0]:
+            with muting(joined):
+                harm = self.measure().metric - self.measured.metric
+            if harm > 0:
+                self.cull_at_the_end(joined, f"{harm:.2f} points better with no seeds")
+
+    def cull_at_the_end(self, slots: list[SeedSlot], finding: str) -> None:
+        for slot in slots:
+            slot.cull("harmful", f"at the end the model is {finding}")
+        self.measure_again()
+
+    def measure_again(self) -> None:
+        self.measured = self.measure()._replace(train_loss=self.measured.train_loss)
+        for slot, found in zip(self.model.slots, self.measured.slots, strict=True):
+            slot.state = replace(slot.state, contribution_points=found.contribution_points)
+
+    def conclude(self) -> None:
+        self.follow_slots()
+        self.governor.accept(self.measured.loss, self.measured.metric)
+        self.progress.losses.append(self.measured.loss)
+        self.progress.metrics.append(self.measured.metric)
+        self.state = self.describe()
+
+    # ---------------------------------------------------------------------------------------------------- the state
+
+    def usage(self) -> Usage:
+        return self.describer.usage(self.progress)
+
+    def describe(self) -> State:
+        return self.describer.describe(self.progress, self.measured)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but `state`, as tensors and plain types. They are not copies."""
+        return {
+            "progress": {item.name: getattr(self.progress, item.name) for item in fields(Progress)},
+            "measured": [*self.measured[:-1], [list(slot) for slot in self.measured.slots]],
+            "slots": [slot.state_dict() | {core.RECORD: core.to_record(slot.describe())} for slot in self.model.slots],
+            "trainer": self.trainer.state_dict(),
+            "history": list(self.governor.history),
+            "snapshot": self.governor.snapshot,
+            "seed": self.seed,
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for slot, weights in zip(self.model.slots, saved["slots"], strict=True):
+            slot.become(core.from_record(weights.pop(core.RECORD)), self.model.neighbour(slot))
+            slot.load_state_dict(weights)
+        self.progress = Progress(**saved["progress"])
+        self.seed = saved["seed"]
+        *whole_model, by_slot = saved["measured"]
+        self.measured = Measurement._make([*whole_model, tuple(map(SlotMeasurement._make, by_slot))])
+        self.trainer.load_state_dict(saved["trainer"])
+        self.governor.history.clear()
+        self.governor.history.extend(saved["history"])
+        self.governor.snapshot = saved["snapshot"]

@@ -1,0 +1,191 @@
+"""Count the FLOPs of a training step: convolutions and matrix products, as far back as the gradient really goes."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+import esper_core as core
+from esper_harness.growth.grown_model import GrownModel, Seed
+from esper_harness.growth.host_calls import (
+    all_tensors,
+    call_host,
+    inspecting,
+    map_tensors,
+    output_part,
+    own_parameters,
+    repeat_first,
+)
+from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
+
+__all__: list[str] = []
+
+SAMPLES = 2  # in a counted pass
+
+
+def convolution_backward(grad: Any, x: Any, weight: Any, *options: Any, out_shape: Any) -> int:
+    """Each gradient costs what the forward pass did. Torch's own formula ignores groups in the weight's gradient."""
+    transposed, wanted = options[4], options[7]
+    positions = math.prod((x if transposed else grad)[2:])
+    return 2 * x[0] * positions * math.prod(weight) * sum(wanted[:2])
+
+
+@contextmanager
+def flop_counter() -> Iterator[FlopCounterMode]:
+    """Torch's counter, corrected. It is blind to fused attention and RNN kernels, so those run as matrix products."""
+    aten = torch.ops.aten
+    formulas = {
+        aten.convolution_backward: convolution_backward,
+        aten.mv: lambda matrix, vector, out_shape: 2 * math.prod(matrix),
+    }
+    fused = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
+    torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = False  # type: ignore[assignment]
+    try:
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+            yield counter
+    finally:
+        torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled = fused
+
+
+class Cost(NamedTuple):
+    """For one sample."""
+
+    inference: float
+    training: float
+
+
+def shapes_only(site: core.Site) -> core.Site:
+    """All that Esper's own identity seeds depend on. Hosts share those costs, which take long to count."""
+    place = replace(site.place, name="", depth=0.0, kernel_size=1, normalised=False, block_params=0)
+    return replace(site, place=place, holder="", source=None)
+
+
+@functools.lru_cache(maxsize=16384)
+def seed_cost(blueprint: core.Blueprint | core.Branch, site: core.Site, input_gradient: bool) -> Cost:
+    with core.random_stream(0), core.sizing_device(site), torch.enable_grad():
+        seed = core.build_seed(blueprint, site).eval()
+        if isinstance(blueprint, core.Branch):
+            layout = site.read_layout(blueprint.bypass)
+            x = layout.to_grid(layout.noise(SAMPLES))
+            more = [site.layout.positions]
+        else:
+            x = site.layout.to_seed(site.layout.noise(SAMPLES))
+            more = []
+        forward = 0
+        with flop_counter() as counter, suppress(Exception):  # a seed that cannot run here fails if it is planted
+            y = seed(x.contiguous().requires_grad_(input_gradient).clone(), *more)
+            forward = counter.get_total_flops()
+            if isinstance(y, Tensor) and y.requires_grad:
+                y.sum().backward()
+    return Cost(forward / SAMPLES, counter.get_total_flops() / SAMPLES)
+
+
+class HostPass(NamedTuple):
+    cost: Cost
+    output_has_gradient: tuple[bool, ...]  # for each slot, before its own seed
+    source_has_gradient: tuple[bool, ...]
+
+
+class Step(nn.Module):
+    """A forward and a backward pass as one call, so that both can run on stand-ins for the host's weights."""
+
+    def __init__(self, host: nn.Module) -> None:
+        super().__init__()
+        self.host = host
+
+    def forward(self, inputs: core.Inputs) -> Cost:
+        with flop_counter() as counter:
+            output = call_host(self.host, inputs)
+            forward = counter.get_total_flops()
+            logits = output_part(output, "logits")
+            outputs = all_tensors(output if logits is None else logits)
+            torch.autograd.backward([x.float().sum() for x in outputs if x.requires_grad])
+        return Cost(forward / SAMPLES, counter.get_total_flops() / SAMPLES)
+
+
+class FlopMeter:
+    """The cost of `model` with any seeds. Meters of equal hosts may share `passes`."""
+
+    def __init__(self, model: GrownModel, example: core.Inputs, passes: dict[Any, HostPass]) -> None:
+        self.model = model
+        self.example = repeat_first(example, SAMPLES)
+        self.passes = passes
+        self.costs: dict[Any, Cost] = {}
+        self.parameters = own_parameters(model.host)
+        self.trainable = b""
+        self.note_trainable()
+
+    def note_trainable(self) -> bool:
+        """A user may freeze or thaw weights at any time. It returns whether they have."""
+        earlier = self.trainable
+        self.trainable = bytes(p.requires_grad for p in self.parameters)
+        return earlier != self.trainable
+
+    def host_pass(self, seeded: tuple[int, ...]) -> HostPass:
+        key = self.trainable, seeded
+        if key not in self.passes:
+            self.passes[key] = self.count_host(seeded)
+        return self.passes[key]
+
+    def count_host(self, seeded: tuple[int, ...]) -> HostPass:
+        """The host's own cost when the gradient must reach these slots. No weight's gradient is touched."""
+        host, slots = self.model.host, self.model.slots
+        outputs = [False] * len(slots)
+        sources = [False] * len(slots)
+
+        def at_source(i: int, module: nn.Module, args: Any, kwargs: Any) -> None:
+            sources[i] = getattr(core.first_tensor(args, kwargs), "requires_grad", False)
+
+        def at_slot(i: int, module: nn.Module, args: Any, output: Any) -> Any:
+            x = core.main_output(output)
+            outputs[i] = x.requires_grad
+            return core.with_main_output(output, x + x.new_zeros((), requires_grad=True)) if i in seeded else output
+
+        step = Step(host)
+        device = next(host.parameters()).device
+        stand_ins = {name: p.detach().requires_grad_(p.requires_grad) for name, p in step.named_parameters()}
+        with ExitStack() as hooks, inspecting(host), torch.enable_grad():
+            for i, site in enumerate(slot.site for slot in slots):
+                hooks.enter_context(
+                    host.get_submodule(site.place.name).register_forward_hook(functools.partial(at_slot, i))
+                )
+                if site.source is not None:
+                    source = host.get_submodule(site.source)
+                    hook = functools.partial(at_source, i)
+                    hooks.enter_context(source.register_forward_pre_hook(hook, with_kwargs=True))
+            cost = torch.func.functional_call(step, stand_ins, (map_tensors(lambda x: x.to(device), self.example),))
+        return HostPass(cost, tuple(outputs), tuple(sources))
+
+    def cost(self, seeds: Mapping[int, Seed]) -> Cost:
+        """With these seeds, by slot. With none, the twin's."""
+        key = self.trainable, *seeds.items()
+        if key not in self.costs:
+            self.costs[key] = self.count(seeds)
+        return self.costs[key]
+
+    def count(self, seeds: Mapping[int, Seed]) -> Cost:
+        seeded: tuple[int, ...] = ()
+        for i in sorted(seeds):  # a slot that the gradient passes anyway needs no count of its own
+            if not self.host_pass(seeded).output_has_gradient[i]:
+                seeded += (i,)
+        host = self.host_pass(seeded)
+        costs = [host.cost, *(self.added(i, seed, host) for i, seed in seeds.items())]
+        return Cost(*map(sum, zip(*costs, strict=True)))
+
+    def added(self, i: int, seed: Seed, host: HostPass) -> Cost:
+        site = self.model.slots[i].site
+        blueprint = self.model.slots[i].blueprints[seed.blueprint]
+        has_gradient: Sequence[bool] = host.source_has_gradient if blueprint.bypass else host.output_has_gradient
+        known = IDENTITY_BLUEPRINTS.get(seed.blueprint) == blueprint
+        cost = seed_cost(blueprint, shapes_only(site) if known else site, seed.joined and has_gradient[i])
+        if not seed.joined:
+            return Cost(0.0, cost.training)
+        gate = seed.gated * 2 * site.place.width * (site.place.spatial_size if site.place.family != "cnn" else 1)
+        return Cost(cost.inference + gate, cost.training + gate * (2 + has_gradient[i]))

@@ -1,0 +1,83 @@
+"""The two generations of seeds, and all that follows from which one a table of blueprints holds.
+
+Blended seeds, `BLUEPRINTS`, incubate and are then faded in. Identity seeds start at zero, and join at once.
+"""
+
+__all__ = ["has_identity_seeds", "observe"]
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+
+from esper_core import BLUEPRINTS, Blueprints, Branch, Rules, State
+from esper_harness.growth import observe_blended, observe_identity
+from esper_harness.growth.features import Features, Observe
+from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS, IDENTITY_RULES
+from esper_harness.growth.seed_training import SEED_LR, SeedRate
+
+KNOWN_BLUEPRINTS: Blueprints = MappingProxyType({**BLUEPRINTS, **IDENTITY_BLUEPRINTS})
+BLENDED_FAMILIES = ("cnn.", "transformer.")  # a blended seed's name begins with one
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    name: str
+    rules: Rules
+    observe: Observe
+    op_prior: tuple[float, ...]  # an untrained agent's logits of WAIT, GERMINATE, CULL and FOSSILIZE
+    seed_lr: SeedRate  # None takes the host's rate, where that suits
+    most_slots: int  # that are picked for a model which names none
+    slots_at_stage_ends: bool  # in a plain model; otherwise after its repeated blocks
+
+
+BLENDED = Generation(
+    name="blended",
+    rules=Rules(),
+    observe=observe_blended.observe,
+    # An untrained controller keeps what it has planted, so that an episode's score says something about the planting.
+    op_prior=(1.0, 0.0, -2.0, 3.0),
+    seed_lr=None,
+    most_slots=4,
+    slots_at_stage_ends=True,
+)
+IDENTITY = Generation(
+    name="identity",
+    rules=IDENTITY_RULES,
+    observe=observe_identity.observe,
+    # They pay from the first epoch on, and can be removed for as long as they are not fossils.
+    op_prior=(0.0, -1.5, -3.5, -3.5),
+    seed_lr=SEED_LR,
+    most_slots=8,
+    slots_at_stage_ends=False,
+)
+# A table with both needs the blended seeds' gates and features.
+MIXED = replace(IDENTITY, name="mixed", rules=BLENDED.rules, observe=BLENDED.observe, op_prior=BLENDED.op_prior)
+
+
+def generation_of(blueprints: Blueprints) -> Generation:
+    is_identity = [isinstance(blueprint, Branch) for blueprint in blueprints.values()]
+    if not any(is_identity):
+        return BLENDED
+    return IDENTITY if all(is_identity) else MIXED
+
+
+def generation_in(state: State) -> Generation:
+    """That of the table which the state was made from. A recording has only its blueprints' names."""
+    is_blended = [blueprint.name.startswith(BLENDED_FAMILIES) for blueprint in state.blueprints]
+    if not any(is_blended):
+        return IDENTITY
+    return BLENDED if all(is_blended) else MIXED
+
+
+def table_with(names: Iterable[str]) -> Blueprints:
+    """Esper's own table for a controller that knows these blueprints."""
+    return IDENTITY_BLUEPRINTS if set(names) <= IDENTITY_BLUEPRINTS.keys() else BLUEPRINTS
+
+
+def has_identity_seeds(state: State) -> bool:
+    return generation_in(state) is IDENTITY
+
+
+def observe(state: State) -> Features:
+    """The observation that goes with the state's blueprints."""
+    return generation_in(state).observe(state)

@@ -1,0 +1,48 @@
+"""What a growing model's training has been so far."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+__all__: list[str] = []
+
+HOST = -1
+
+
+@dataclass(slots=True)
+class Progress:
+    """The episode so far, in plain values."""
+
+    epoch: int = 0
+    acted: bool = False
+    rollbacks: int = 0
+    plateau_epochs: int = 0
+    stabilised: bool = False
+    losses: list[float] = field(default_factory=list)  # validation, from before the first epoch on
+    metrics: list[float] = field(default_factory=list)
+    failures: dict[str, float] = field(default_factory=dict)
+    events: list[dict[str, Any]] = field(default_factory=list)
+    steps: int = 0  # of the optimiser
+    samples: float = 0.0
+    train_flops: float = 0.0
+    twin_flops: float = 0.0
+    # The rest is of the epoch in hand.
+    epoch_steps: int = 0
+    passes: int = 0  # backward passes since the last step
+    train_losses: list[Tensor] = field(default_factory=list)
+    gradient_rms: dict[int, Tensor] = field(default_factory=dict)  # by slot; the host's under HOST
+
+    def train_loss(self, like: Tensor) -> Tensor:
+        """The mean over this epoch's steps. Micro-batches' losses add up to their step's, as their gradients do."""
+        losses = torch.stack([torch.zeros_like(like), *(loss.to(like) for loss in self.train_losses)])
+        total = losses.nan_to_num(0.0, 0.0, 0.0).sum()  # a NaN that did harm shows elsewhere
+        return total / (self.epoch_steps or len(self.train_losses) or 1)
+
+    def close_epoch(self) -> None:
+        self.epoch += 1
+        self.acted = False
+        self.epoch_steps = 0
+        self.train_losses = []
+        self.gradient_rms = {}

@@ -1,0 +1,248 @@
+"""Validation passes. Those that would repeat the start of the host begin at a slot instead.
+
+That serves a seed's contribution, for which all before its slot is as in the main pass, and a frozen first part of the
+host, which is as in the last epoch.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import esper_core as core
+from esper_core import SeedSlot, UserError
+from esper_harness.growth.grown_model import GrownModel
+from esper_harness.growth.host_calls import all_tensors, call_host, muting, own_modules, unpack
+from esper_harness.growth.tracing import is_activation
+
+__all__: list[str] = []
+
+MAX_KEPT_BYTES = 256 << 20  # of a frozen part's activations
+MIN_BATCHES = 3  # with fewer, trying a restart out costs as much as it can save
+FILLER = 0.5  # a valid probability and index, so that a host which uses it trips no assertion on a GPU
+
+
+class Validation(NamedTuple):
+    tallies: Tensor  # summed over the batches: with all seeds, and then without each judged one
+    activations: Tensor  # [slots, 4], of the first batch, from `GrownModel.watch`
+
+
+class Restart(NamedTuple):
+    """What a forward pass needs to begin at a slot."""
+
+    skipped: dict[nn.Module, Any]  # the modules that run before it, each with filler in the shape of its output
+    module: nn.Module  # the slot's
+    output: Any  # that module's, before the seed
+
+
+class MainPass(NamedTuple):
+    """One batch, with all seeds."""
+
+    inputs: core.Inputs
+    labels: Any
+    output: Any
+    restarts: dict[SeedSlot, Restart]
+    activations: Tensor | None  # for the first batch
+
+
+def is_plain(output: Any) -> bool:
+    return is_activation(core.main_output(output)) and len(all_tensors(output)) == 1
+
+
+def copied(output: Any) -> Any:
+    """The host may go on to change the tensor in place."""
+    return core.with_main_output(output, core.main_output(output).clone())
+
+
+def hollow(output: Any) -> Any:
+    x = core.main_output(output)
+    return core.with_main_output(output, x.new_full((), FILLER).expand(x.shape))
+
+
+def size(restart: Restart) -> int:
+    return sum(x.nbytes for x in all_tensors(restart.output))
+
+
+def is_same(a: Restart, b: Restart) -> bool:
+    x, y = core.main_output(a.output), core.main_output(b.output)
+    return a.module is b.module and (x.device, x.dtype) == (y.device, y.dtype) and torch.equal(x, y)
+
+
+def trains(restart: Restart) -> bool:
+    return any(p.requires_grad for module in (*restart.skipped, restart.module) for p in module.parameters())
+
+
+@functools.lru_cache(maxsize=64)  # a parametrized layer has a class of its own, which holds on to the layer
+def standing_in(kind: type) -> type:
+    """A module of this class keeps its attributes, and runs neither its `forward` nor its hooks."""
+    return type(kind.__name__, (kind,), {"__call__": lambda self, *args, **kwargs: self.stand_in()})
+
+
+def run_from(restart: Restart, host: nn.Module, inputs: core.Inputs) -> Any:
+    """The host's own `forward` runs, with stand-ins for its modules up to the slot. So the slot's seed is left out."""
+    kinds: dict[nn.Module, Any] = {}
+
+    def restore() -> None:
+        while kinds:
+            module, kind = kinds.popitem()
+            module.__class__ = kind
+            del vars(module)["stand_in"]
+
+    def stand_in(module: nn.Module) -> Any:
+        if module is not restart.module:
+            return restart.skipped[module]
+        restore()  # some of them may run again later
+        return copied(restart.output)
+
+    try:
+        for module in {*restart.skipped, restart.module}:
+            kinds[module] = type(module)
+            vars(module)["stand_in"] = functools.partial(stand_in, module)
+            module.__class__ = standing_in(kinds[module])
+        return call_host(host, inputs)
+    finally:
+        restore()
+
+
+def try_from(restart: Restart, host: nn.Module, inputs: core.Inputs) -> list[Tensor]:
+    """For `agree`: a restart is right only if nothing else flows past its slot."""
+    with suppress(Exception):  # the host does something with a stand-in that needs the real thing
+        return [x.clone() for x in all_tensors(run_from(restart, host, inputs))]
+    return []
+
+
+def agree(tried: Sequence[Tensor], output: Any) -> bool:
+    whole = all_tensors(output)
+    if not tried or [(x.shape, x.dtype) for x in tried] != [(x.shape, x.dtype) for x in whole]:
+        return False
+    return all(torch.allclose(x, y, atol=1e-6) for x, y in zip(tried, whole, strict=True))
+
+
+class Validator:
+    """Restarts are tried against a whole pass on one batch, every time: a path's weight may leave zero."""
+
+    def __init__(self, model: GrownModel, tally: Callable[[Any, Any], Tensor]) -> None:
+        self.model = model
+        self.tally = tally
+        paths = [slot.site.place.name.split(".") for slot in model.slots]
+        above = {".".join(path[:depth]) for path in paths for depth in range(len(path))}
+        modules = own_modules(model.host)
+        self.parts = [module for name, module in modules.items() if name and name.rpartition(".")[0] in above]
+        self.kept: list[tuple[core.Batch, Restart]] = []  # where each batch leaves the frozen part
+        self.may_keep = True
+
+    def is_link(self, slot: SeedSlot) -> bool:
+        """Whether the host is a plain chain, and the slot's module a link of it. A restart there needs no trial."""
+        host, slots = self.model.host, self.model.slots
+        reaches_back = any(other.bypass and other.site.source != other.site.place.name for other in slots)
+        return type(host).forward is nn.Sequential.forward and "." not in slot.site.place.name and not reaches_back
+
+    @contextmanager
+    def noting(self, slots: Collection[SeedSlot], start: Restart | None) -> Iterator[dict[SeedSlot, Restart]]:
+        """A `Restart` for each of these slots that a pass reaches. The pass may itself begin at `start`."""
+        skipped = {} if start is None else start.skipped | {start.module: hollow(start.output)}
+        restarts: dict[SeedSlot, Restart] = {}
+
+        def note_part(module: nn.Module, args: Any, output: Any) -> None:
+            if len(restarts) < len(slots) and is_plain(output):
+                skipped[module] = hollow(output)
+
+        def note_slot(slot: SeedSlot, module: nn.Module, args: Any, output: Any) -> None:
+            restarts[slot] = Restart(dict(skipped), module, copied(output))
+
+        with ExitStack() as hooks:
+            for part in self.parts if slots else ():
+                hooks.enter_context(part.register_forward_hook(note_part))
+            for slot in slots:
+                place = self.model.host.get_submodule(slot.site.place.name)
+                hooks.enter_context(place.register_forward_hook(functools.partial(note_slot, slot), prepend=True))
+            yield restarts
+
+    def without(self, slot: SeedSlot, restart: Restart, inputs: core.Inputs, right: dict[SeedSlot, bool]) -> Any:
+        """The host's output without this slot's seed. `right` says where a restart is; a slot not in it is tried."""
+        host = self.model.host
+        if right.get(slot):
+            return run_from(restart, host, inputs)
+        tried = [] if slot in right else try_from(restart, host, inputs)
+        with muting([slot]):
+            output = call_host(host, inputs)
+        right[slot] = agree(tried, output)
+        return output
+
+    def main_passes(
+        self, batches: core.Batches, judged: Sequence[SeedSlot], frozen: SeedSlot | None
+    ) -> Iterator[MainPass]:
+        """From the third batch on, they begin at `frozen` if they can.
+
+        The first batch shows whether the frozen part has changed since the last time, and the second is the trial.
+        """
+        host = self.model.host
+        device = next(host.parameters()).device
+        if not (self.may_keep and isinstance(batches, list | tuple)):
+            frozen = None
+        earlier = self.kept if frozen else []
+        self.kept = []
+        for number, batch in enumerate(batches):
+            inputs, labels = unpack(batch, device)
+            known = earlier[number][1] if number < len(earlier) and earlier[number][0] is batch else None
+            if known and number > 1:
+                seen = self.shortened_pass(inputs, labels, judged, known)
+                self.keep(number, batch, known)
+                yield seen
+                continue
+
+            tried = try_from(known, host, inputs) if known and number == 1 else []
+            seen = self.whole_pass(inputs, labels, [*judged, frozen] if frozen else judged, watch=number == 0)
+            restart = seen.restarts.get(frozen) if frozen else None
+            if restart and trains(restart):
+                restart = None
+            if number == 0 and not (known and restart and is_same(known, restart)):
+                earlier = []
+            if number == 1 and known and not agree(tried, seen.output):  # something flows past that slot
+                self.may_keep = False
+                self.kept = []
+                earlier = []
+                frozen = None
+            elif restart:
+                self.keep(number, batch, restart)
+            yield seen
+
+    def whole_pass(self, inputs: core.Inputs, labels: Any, slots: Sequence[SeedSlot], watch: bool) -> MainPass:
+        with self.noting(slots, None) as restarts:
+            output, activations = self.model.watch(inputs) if watch else (call_host(self.model.host, inputs), None)
+        return MainPass(inputs, labels, output, restarts, activations)
+
+    def shortened_pass(self, inputs: core.Inputs, labels: Any, slots: Sequence[SeedSlot], start: Restart) -> MainPass:
+        with self.noting(slots, start) as restarts:
+            output = run_from(start, self.model.host, inputs)
+        return MainPass(inputs, labels, output, restarts, None)
+
+    def keep(self, number: int, batch: core.Batch, restart: Restart) -> None:
+        """Only the first batches, with none left out, and while they fit."""
+        if len(self.kept) == number and (number + 1) * size(restart) <= MAX_KEPT_BYTES:
+            self.kept.append((batch, restart))
+
+    @torch.no_grad()
+    def validate(self, batches: core.Batches, judged: Sequence[SeedSlot], frozen: SeedSlot | None) -> Validation:
+        """Sum the tally in eval mode, also without each `judged` seed. Nothing trains up to the slot `frozen`."""
+        device = next(self.model.host.parameters()).device
+        activations = None
+        sums: list[Tensor] = []
+        few = isinstance(batches, list | tuple) and len(batches) < MIN_BATCHES
+        right = {slot: self.is_link(slot) for slot in judged if few or self.is_link(slot)}
+        with core.evaluating(self.model), core.random_stream(0, device), torch.compiler.set_stance("force_eager"):
+            for seen in self.main_passes(batches, judged, None if few else frozen):
+                activations = activations if sums else seen.activations
+                # A slot that this batch never reached made no difference to it.
+                rows = dict.fromkeys([None, *judged], self.tally(seen.output, seen.labels))
+                for slot in reversed(seen.restarts):  # the last first, so that what a skipped module stores is right
+                    if slot in judged:
+                        output = self.without(slot, seen.restarts[slot], seen.inputs, right)
+                        rows[slot] = self.tally(output, seen.labels)
+                sums.append(torch.stack(list(rows.values())))
+        if activations is None:
+            raise UserError("the validation batches are empty; pass a list or a DataLoader, which can be read again")
+        return Validation(torch.stack(sums).sum(0), activations)

@@ -1,0 +1,123 @@
+"""Choose places for slots in a model that does not name any."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+import esper_core as core
+from esper_core import UserError
+from esper_harness.growth.generations import Generation
+from esper_harness.growth.host_calls import output_part, own_modules, own_parameters
+from esper_harness.growth.tracing import CONVOLUTIONS, slot_problems, trace
+
+__all__: list[str] = []
+
+MATRIX_LAYERS = (*CONVOLUTIONS, nn.Linear, nn.Embedding)
+NOT_A_PLACE = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.Flatten, nn.Dropout, nn.Dropout2d, core.GlobalPool)
+OUTSIDE_THE_BLOCKS = (nn.Embedding, nn.LayerNorm, nn.RMSNorm)
+
+
+class Outline:
+    """A host's modules, as one forward pass shows them."""
+
+    def __init__(self, host: nn.Module, example: core.Inputs) -> None:
+        calls = trace(host, example)
+        self.modules = own_modules(host)
+        self.problems = slot_problems(host, calls)
+        self.calls = {call.name: call for call in calls}
+        self.logits = output_part(calls[-1].output, "logits")
+        self.last_layer = max((call.finished for call in calls if isinstance(call.module, MATRIX_LAYERS)), default=0)
+
+    def usable(self, name: str) -> bool:
+        return not self.problems.get(name, "the host itself")
+
+    def output(self, name: str) -> Tensor:
+        return core.main_output(self.calls[name].output)
+
+    def is_output(self, name: str) -> bool:
+        """Whether it ends in the last layer with weights, or after it, and has the width of the logits."""
+        if self.logits is None or self.calls[name].finished < self.last_layer:
+            return False
+        output = self.output(name)
+        widths = {self.logits.shape[1], self.logits.shape[-1]} if self.logits.ndim > 1 else {1}
+        return output.numel() == self.logits.numel() or bool(widths & {output.shape[1], output.shape[-1]})
+
+    def inside(self, name: str) -> list[nn.Module]:
+        return [module for other, module in self.modules.items() if f"{other}.".startswith(f"{name}.")]
+
+    def has_weights(self, name: str) -> bool:
+        return any(isinstance(module, MATRIX_LAYERS) for module in self.inside(name))
+
+    def size(self, name: str) -> int:
+        return sum(p.numel() for p in own_parameters(self.modules[name]))
+
+    def in_order(self, names: Sequence[str]) -> list[str]:
+        return sorted(names, key=lambda name: self.calls[name].finished)
+
+    def parts(self, name: str) -> list[str]:
+        """The children that can have a slot; any other child is opened."""
+        names = [f"{name}.{child}".lstrip(".") for child, _ in self.modules[name].named_children()]
+        return [part for n in names if n in self.modules for part in ([n] if self.usable(n) else self.parts(n))]
+
+    def ends_among(self, parts: list[str]) -> list[str]:
+        parts = self.in_order([name for name in parts if not isinstance(self.modules[name], NOT_A_PLACE)])
+        first = next((i for i, name in enumerate(parts) if self.has_weights(name)), len(parts))
+        found = [a for a, b in zip(parts[first:], parts[first + 1 :], strict=False) if self.has_weights(b)]
+        found = [name for name in (*found, *parts[-1:]) if not self.is_output(name)]
+        return [name for name in found if self.output(name).ndim > 2] or found
+
+    def ends_of_blocks(self) -> list[str]:
+        """Each last module before the next one with weights. The largest container is opened until there are three."""
+        parts = self.parts("")
+        while len(self.ends_among(parts)) < 3:
+            containers = [name for name in parts if sum(map(self.has_weights, self.parts(name))) > 1]
+            if not containers:
+                break
+            largest = max(containers, key=self.size)
+            parts = [name for name in parts if name != largest] + self.parts(largest)
+        return self.ends_among(parts)
+
+    def repeated_blocks(self) -> list[str]:
+        """The outermost modules of the one class, of those that a container holds, that has the most parameters."""
+        by_class: dict[type, list[str]] = {}
+        for name, module in self.modules.items():
+            listed = isinstance(self.modules.get(name.rpartition(".")[0]), nn.Sequential | nn.ModuleList)
+            has_matrix = any(p.ndim > 1 for p in own_parameters(module))  # GPT-2's layers are no nn.Linear
+            if not (listed and self.usable(name) and len(self.inside(name)) > 1 and has_matrix):
+                continue
+            names = by_class.setdefault(type(module), [])
+            if not name.startswith(tuple(f"{other}." for other in names)) and not self.is_output(name):
+                names.append(name)
+        repeated = [names for names in by_class.values() if len(names) > 1]
+        return self.in_order(max(repeated, key=lambda names: sum(map(self.size, names)), default=[]))
+
+
+def check_batch_first(host: nn.Module, example: core.Inputs) -> None:
+    """Esper takes an input's first axis for the batch. A recurrent or attention layer shows where that is wrong."""
+    for call in trace(host, example):
+        if (
+            isinstance(call.module, nn.RNNBase | nn.MultiheadAttention)
+            and call.input is not None
+            and call.input.ndim == 3
+        ):
+            if call.input_batch_axis == int(call.module.batch_first):
+                raise UserError(
+                    f"{call.name} takes the first axis of the model's input for time. Give the model batches with "
+                    "their samples along the first axis, and transpose them in its forward"
+                )
+
+
+def pick_slots(host: nn.Module, example: core.Inputs, generation: Generation) -> list[str]:
+    """Evenly spread among the model's repeated blocks or, if it has none, the ends of its layers."""
+    outline = Outline(host, example)
+    ends = outline.ends_of_blocks()
+    returns_a_tensor = isinstance(outline.calls[""].output, Tensor)
+    is_language_model = any(isinstance(outline.modules[name], OUTSIDE_THE_BLOCKS) for name in ends)
+    if generation.slots_at_stage_ends and returns_a_tensor and not is_language_model:
+        found = ends
+    else:
+        found = outline.repeated_blocks() or ends
+    if not found:
+        raise UserError("--slots: found no place for a slot in this host; name some modules")
+    count = min(len(found), generation.most_slots)
+    return [found[round(i * (len(found) - 1) / max(1, count - 1))] for i in range(count)]

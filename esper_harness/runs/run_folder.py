@@ -1,0 +1,158 @@
+"""The run folder: finding it, locking it, and the settings that it keeps."""
+
+import json
+import platform
+import sys
+import time
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import filelock
+
+import esper_core
+from esper_core import UserError
+from esper_harness.base.checkpoint import read_json
+from esper_harness.base.files import digest, write_atomic
+from esper_harness.tasks.host_file import host_file
+from esper_harness.tasks.settings import Alerts, Evaluation, Experiment, Lifecycle, flag, flatten
+
+__all__ = ["read_record", "resumed_checkpoint", "resumed_folder"]
+
+FOLDER_VERSION = 2
+PACKAGES = ("torch", "torchvision", "numpy", "tyro", "tensorboard")
+# The shared flags that say where and how a run is carried out, and not what it finds.
+INCIDENTAL = (
+    *("run_dir", "resume", "export", "num_workers", "profile", "record", "record_episodes"),
+    *("max_data_gb", "controls", "checkpoint_seeds", *flatten(Alerts()), *Experiment.incidental_flags),
+)
+# A resumed run may also change these.
+FREE = (*flatten(Evaluation()), "exp_name", "compile", "compile_backend", "cuda", "torch_deterministic")
+# What version 1 did not record about its environment, since nothing could change it.
+ADDED_IN_VERSION_2 = MappingProxyType({"compute_rent": 0.0, "task_code": None, "price_code": None})
+RESULTS = ("eval.csv", "timelines.json", "timeline.png")
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    file = folder / "args.json"
+    if not file.is_file():
+        raise UserError(f"{folder} is not a run folder: it has no args.json")
+    record = read_json(file, FOLDER_VERSION)
+    if not all(isinstance(record.get(key), dict) for key in ("args", "environment")):
+        raise UserError(f"{file} is damaged: it needs args and an environment")
+    if record["format_version"] == 1:
+        record["args"] = {"compute_rent": 0.0} | flatten(Lifecycle()) | record["args"]
+        record["incidental"] = list(INCIDENTAL)
+        if record["environment"]:
+            rules = esper_core.Rules()
+            if record["environment"]["env_id"] == "text-large":
+                rules = esper_core.Rules(incubation_steps=100)
+            record["environment"] |= ADDED_IN_VERSION_2 | {"rules": asdict(rules)}
+    return record
+
+
+def resumed_folder(args: Experiment) -> Path | None:
+    if args.resume == "auto":
+        return args.run_dir if args.run_dir and (args.run_dir / "args.json").exists() else None
+    return None if args.resume is None else Path(args.resume)
+
+
+def resumed_checkpoint(args: Experiment) -> Path | None:
+    folder = resumed_folder(args)
+    return folder / "checkpoint.pt" if folder and (folder / "checkpoint.pt").exists() else None
+
+
+def settings_of(args: Experiment) -> dict[str, Any]:
+    """The flags, with inputs named so that the run can be resumed from another directory."""
+    settings = flatten(args)
+    settings["compute_rent"] = args.make_prices().compute_rent
+    settings["data"] = args.data and str(args.data.resolve())
+    settings["host"] = args.host and f"{host_file(args.host)}:{args.host.rpartition(':')[2]}"
+    if settings.get("record"):
+        settings["record"] = str(Path(settings["record"]).resolve())
+    for name in settings.keys() & args.input_flags:
+        settings[name] = [str(Path(file).resolve()) for file in settings[name]]
+    return settings
+
+
+def check_resumable(args: Experiment) -> None:
+    folder = resumed_folder(args)
+    if folder is None:
+        return
+    record = read_record(folder)
+    settings = settings_of(args)
+    saved = record["args"]
+    free = (*record["incidental"], *args.incidental_flags, *FREE, *args.free_flags)
+    if foreign := [name for name in saved.keys() - settings.keys() if name not in free]:
+        raise UserError(f"--resume: {folder} was made by another script, which has {flag(min(foreign))}")
+    for name in saved.keys() & settings.keys():
+        old = saved[name]
+        new = settings[name]
+        if new != old and name not in free and not (name in args.budget_flags and new > old):
+            how = "only be raised" if name in args.budget_flags else "not change"
+            raise UserError(f"{flag(name)} can {how} in a resumed run: {folder} has {old}, and you passed {new}")
+
+
+def claim_folder(args: Experiment, script: Path, env_id: str) -> tuple[Path, AbstractContextManager[Any]]:
+    """The folder, and a lock that lasts until its context ends or the process dies."""
+    folder = resumed_folder(args) or args.run_dir
+    if folder is None:
+        stamp = int(time.time())
+        while True:
+            folder = Path("runs") / f"{env_id}__{args.exp_name or script.stem}__{args.seed}__{stamp}"
+            try:
+                folder.mkdir(parents=True)
+                break
+            except FileExistsError:
+                stamp += 1
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = ExitStack()
+    try:
+        lock.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
+    except filelock.Timeout:
+        raise UserError(f"{folder} is in use by another running job") from None
+    except PermissionError:
+        raise
+    except (OSError, NotImplementedError) as error:  # some network file systems have no locks
+        print(f"warning: cannot lock {folder} ({error}); keep other jobs out of it", file=sys.stderr)
+    if args.resume is None and any((folder / name).exists() for name in ("args.json", "checkpoint.pt", "eval.csv")):
+        lock.close()
+        raise UserError(f"--run-dir: {folder} already holds a run. Add --resume auto to continue it, or pick another")
+    for partial in folder.glob(".*.partial"):  # left by a job that was killed in the middle of a write
+        partial.unlink()
+    return folder, lock
+
+
+def write_record(folder: Path, args: Experiment, script: Path, environment: dict[str, Any]) -> None:
+    settings = settings_of(args)
+    inputs = [file for name in args.input_flags for file in settings.get(name, ())]
+    recordings = {file: digest(Path(file).read_bytes()) for file in inputs}
+    incidental = sorted({*INCIDENTAL, *args.incidental_flags})
+    if (folder / "args.json").exists():
+        saved = read_record(folder)
+        if changed := [file for file, old in saved.get("recordings", {}).items() if recordings.get(file) != old]:
+            raise UserError(f"--resume: the recording {changed[0]} is not what it was when {folder} began")
+        if saved["script"] != script.stem:
+            print(f"warning: {saved['script']}.py began {folder}, and {script.name} continues it", file=sys.stderr)
+        if changed := [name for name, value in saved["environment"].items() if environment.get(name) != value]:
+            hint = ", or the first release misread it" * (changed[0] == "data" and saved["format_version"] == 1)
+            raise UserError(f"--resume: the environment's {changed[0]} is not what it was when {folder} began{hint}")
+        if any(settings.get(name, old) != old for name, old in saved["args"].items() if name not in incidental):
+            for file in filter(Path.exists, (folder / name for name in RESULTS)):  # they belong to the old settings
+                file.replace(file.with_stem(f"previous_{file.stem}"))
+    record = {
+        "format_version": FOLDER_VERSION,
+        "script": script.stem,
+        "args": settings,
+        "incidental": incidental,
+        "recordings": recordings,
+        "environment": environment,
+        "versions": {"python": platform.python_version()} | {name: metadata.version(name) for name in PACKAGES},
+    }
+    write_atomic(folder / "args.json", json.dumps(record, indent=1))
+    for source in (script, Path(esper_core.__file__)):
+        if source.is_file() and not (folder / source.name).exists():
+            write_atomic(folder / source.name, source.read_bytes())

@@ -1,0 +1,3 @@
+"""From files of images or text to cached splits and their batches."""
+
+__all__: list[str] = []

@@ -1,0 +1,387 @@
+"""Read data that comes as arrays or as text: .npz, IDX, CIFAR-10 batches and text files."""
+
+import codecs
+import gzip
+import itertools
+import math
+import os
+import pickle
+import re
+import struct
+import unicodedata
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from PIL import Image
+
+from esper_core import UserError
+
+__all__: list[str] = []
+
+Array = NDArray[Any]
+SPLIT_NAMES = (
+    ("train", ("train", "training")),
+    ("val", ("val", "valid", "validation", "dev")),
+    ("test", ("test", "testing", "t10k")),
+)
+IMAGE_WORDS = ("x", "images", "image", "data", "inputs")
+LABEL_WORDS = ("y", "labels", "label", "targets", "target")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".xls", ".xlsx", ".ods", ".parquet", ".feather", ".arff")
+TABLES = "A table is not a --data format: load it in your own training loop, as examples/own_loop.py does its data"
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar", ".zst")
+MAX_IMAGES, MAX_CLASSES = 20_000_000, 100_000
+CHUNK = 2**22  # numbers that are converted at a time
+IDX_NAME = re.compile(r"(.*?)[-_.]?(images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.IGNORECASE)
+IDX_TYPES = ((8, "u1"), (9, "i1"), (11, ">i2"), (12, ">i4"), (13, ">f4"), (14, ">f8"))
+DAMAGE = (OSError, EOFError, ValueError, KeyError, SyntaxError, struct.error, zlib.error, zipfile.BadZipFile)
+
+
+class Split(NamedTuple):
+    images: Array  # [count, rows, columns, channels]
+    labels: Array  # indices into `names`
+    names: list[str]
+
+
+Splits = dict[str, Split]  # by "train", "val" and "test"
+
+
+class DamagedData(UserError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class ImageOptions:
+    size: int | None = None  # None keeps the data's own
+    channels: int | None = None
+    max_gb: float = 4.0
+
+    def check(self, path: Path, size_bytes: float) -> None:
+        if size_bytes > self.max_gb * 1e9:
+            raise UserError(
+                f"{path} would take {size_bytes / 1e9:.3g} GB in memory, over the limit of {self.max_gb:g} GB; "
+                "raise --max-data-gb, or use less or smaller data"
+            )
+
+
+@contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except (*DAMAGE, pickle.UnpicklingError, Image.DecompressionBombError) as error:
+        raise DamagedData(f"{path} is damaged or unreadable: {error}") from error
+
+
+def split_of(word: str) -> str | None:
+    return next((split for split, names in SPLIT_NAMES if word.lower() in names), None)
+
+
+def class_name(name: str | bytes) -> str:
+    """In one Unicode form, since macOS and Linux save accents differently. A byte that is not UTF-8 becomes \\xNN."""
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+
+
+def is_text(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() != ".npz" and not IDX_NAME.fullmatch(path.name)
+
+
+def refuse_other_formats(path: Path) -> None:
+    """Name what a file is, where only --env-id text would take it, or nothing would."""
+    suffixes = [suffix.lower() for suffix in path.suffixes[-2:]] or [""]
+    with reading(path), path.open("rb") as file:
+        start = file.read(2**16).replace(b"\0", b"")
+    cells = re.split(rb'[\s,;|"]+', start.strip())[-2000:]
+    numbers = sum(re.fullmatch(rb"[-+]?[\d.]*\d([eE][-+]?\d+)?", cell) is not None for cell in cells)
+    if suffixes[-1] in ARCHIVE_SUFFIXES and suffixes[0] not in TABLE_SUFFIXES:
+        raise UserError(f"--data: {path} is an archive; unpack it, and name the folder")
+    if suffixes[-1] == ".npy":
+        raise UserError(f"--data: {path} is one array; save images and labels together as .npz: np.savez(f, x=x, y=y)")
+    if suffixes[-1] in Image.registered_extensions():
+        raise UserError(f"--data: {path} is one file of another format; name a folder of class folders, or an .npz")
+    if set(suffixes) & set(TABLE_SUFFIXES) or (numbers > 0.7 * len(cells) and start.count(b"\n") > 1):
+        raise UserError(f"--data: {path} is a table. {TABLES}. To model its bytes as text, add --env-id text")
+
+
+def read_text(path: Path, options: ImageOptions) -> Array:
+    """UTF-8 bytes with Unix line ends and no byte-order mark. Bytes in another 8-bit encoding stay as they are."""
+    if not is_text(path):
+        raise UserError(f"--data: {path} is not a text file")
+    options.check(path, path.stat().st_size)
+    not_text = UserError(f"--data: {path} holds NUL bytes, so it is not text. Unpack an archive; save UTF-16 as UTF-8")
+    with reading(path), path.open("rb") as file:
+        raw = file.read(2**16)
+        if b"\0" in raw and not raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+            raise not_text
+        raw += file.read()
+        if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+            raw = raw.decode("utf-32").encode()
+        elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raw = raw.decode("utf-16").encode()
+    if b"\0" in raw:
+        raise not_text
+    raw = raw.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return np.frombuffer(raw, np.uint8)
+
+
+def read_arrays(path: Path, files: Iterable[str], options: ImageOptions, notes: list[str]) -> Splits | None:
+    """None for a folder that has neither IDX files nor CIFAR-10 batches. `files` is all that a folder holds."""
+    if (splits := find_arrays(path, files, options, notes)) is None:
+        return None
+    if all(x.shape[3] in (2, 4) for x, _, _ in splits.values()):
+        opaque = all(x[..., -1].min() == x[..., -1].max() for x, _, _ in splits.values())
+        if opaque or options.channels:
+            splits = {name: split._replace(images=split.images[..., :-1]) for name, split in splits.items()}
+        if not opaque:
+            notes.append("the last band varies; it is " + ("dropped" if options.channels else "kept as a channel"))
+    return {name: split._replace(images=resize(str(path), split.images, options)) for name, split in splits.items()}
+
+
+def find_arrays(path: Path, files: Iterable[str], options: ImageOptions, notes: list[str]) -> Splits | None:
+    if path.suffix.lower() == ".npz" and path.is_file():
+        return read_npz(path, options, notes)
+    if IDX_NAME.fullmatch(path.name):
+        return read_idx(path.parent, options)
+    if not path.is_dir():
+        refuse_other_formats(path)
+        raise UserError(f"--data: {path} is not a folder, an .npz or an IDX file; for text use --env-id text")
+    # torchvision keeps its files up to two folders below the root that it was given.
+    folders = [path, *sorted(path.glob("*/")), *sorted(path.glob("*/raw/"))]
+    for candidates in (folders[:1], folders[1:]):
+        idx = [f for f in candidates if f.is_dir() and any(map(IDX_NAME.fullmatch, idx_names(f)))]
+        cifar = [f for f in candidates if (f / "data_batch_1").is_file()]
+        if len(idx + cifar) > 1:
+            advice = "name one or, if they are splits of one, put their files into one folder"
+            raise UserError(f"--data: {path} holds several data sets ({', '.join(map(str, idx + cifar))}); {advice}")
+        if idx or cifar:
+            unread = [file for file in map(Path, files) if looks_like_data(file, (idx + cifar)[0])]
+            if unread:
+                notes.append(f"only {(idx + cifar)[0]} is read. Left out: {unread[0]}, and {len(unread) - 1:,} more")
+            return read_idx(idx[0], options) if idx else read_cifar(cifar[0], options)
+    return None
+
+
+def looks_like_data(file: Path, read_folder: Path) -> bool:
+    if "ubyte" in file.name.lower():
+        return file.parent != read_folder or not IDX_NAME.fullmatch(file.name)
+    return file.suffix.lower() in Image.registered_extensions()
+
+
+def idx_names(folder: Path) -> list[str]:
+    return sorted(name for name in os.listdir(folder) if "ubyte" in name.lower() and not name.startswith("."))
+
+
+def chunks(images: Array) -> list[slice]:
+    step = max(1, CHUNK // max(1, images[0].size))
+    return [slice(first, first + step) for first in range(0, len(images), step)]
+
+
+def as_bytes(images: Array, white: int = 255) -> Array:
+    """Bytes, if these are 8-bit pixel values on a scale of 1, 255 or `white`. Otherwise the same values, as float32."""
+    if images.dtype == np.uint8:
+        return images
+    low, high = float(images.min()), float(images.max())
+    factor = 255 if high <= 1 else 1 if high <= 255 else 255 / white
+    if low >= 0 and high <= white:
+        pixels = np.empty(images.shape, np.uint8)
+        for part in chunks(images):
+            scaled = images[part].astype(np.float32) * np.float32(factor)
+            pixels[part] = scaled.round()
+            if np.abs(scaled - pixels[part]).max() > 1e-3:
+                break
+        else:
+            return pixels
+    return images.astype(np.float32, copy=False)
+
+
+def channels_last(source: str, images: Array) -> Array:
+    if images.ndim == 2 and images.dtype.kind in "buif":
+        advice = f"If they are images, reshape them to [count, rows, columns]. {TABLES}"
+        raise UserError(f"{source}: {images.shape} is flat vectors. {advice}")
+    if images.ndim not in (3, 4) or images.dtype.kind not in "buif" or images.size == 0:
+        raise UserError(f"{source}: expected images as numbers with 3 or 4 axes, not {images.dtype} {images.shape}")
+    if images.ndim == 3:
+        return images[..., None]
+    if images.shape[1] <= 4 < images.shape[3]:
+        return images.transpose(0, 2, 3, 1)
+    if not images.shape[3] <= 4 < images.shape[1]:
+        raise UserError(f"{source}: cannot tell which axis of {images.shape} holds the 1 to 4 channels")
+    return images
+
+
+def numbered(source: str, labels: Array, count: int) -> tuple[Array, list[str]]:
+    """Each label as an index, and the names that the indices stand for."""
+    if labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "buif":
+        if (np.count_nonzero(labels, 1) == 1).all() and (labels.sum(1) == 1).all():
+            labels = labels.argmax(1)
+    if labels.size != count:
+        raise UserError(f"{source}: {count} images, but labels of shape {labels.shape}")
+    whole = labels.dtype.kind == "f" and np.isfinite(labels).all() and (labels == labels.round()).all()
+    if labels.dtype.kind not in "buiSU" and not whole:
+        raise UserError(f"{source}: labels must be whole numbers or strings; some are fractions, NaN or neither")
+    values, indices = np.unique(labels.reshape(-1), return_inverse=True)
+    if len(values) > MAX_CLASSES:
+        raise UserError(f"{source}: {len(values):,} different labels are over the limit of {MAX_CLASSES:,} classes")
+    is_text = labels.dtype.kind in "SU"
+    return indices, [class_name(value).strip() if is_text else str(int(value)) for value in values.tolist()]
+
+
+def conform(source: str, images: Array, labels: Array, options: ImageOptions) -> Split:
+    """Channels last, and bytes where the values are whole pixels."""
+    images = channels_last(source, images)
+    if len(images) > MAX_IMAGES:
+        raise UserError(f"{source}: {len(images):,} images are over the limit of {MAX_IMAGES:,}")
+    indices, names = numbered(source, labels, len(images))
+    if not math.isfinite(float(images.max()) - float(images.min())):
+        raise UserError(f"{source}: some pixels are NaN or infinite")
+    options.check(Path(source), images.size * (1 if images.dtype == np.uint8 else min(4, 2 * images.itemsize)))
+    return Split(as_bytes(images), indices, names)
+
+
+def resize(source: str, images: Array, options: ImageOptions) -> Array:
+    size = (options.size, options.size) if options.size else images.shape[1:3]
+    channels = options.channels or images.shape[3]
+    if (*size, channels) == images.shape[1:]:
+        return images
+    options.check(Path(source), len(images) * math.prod(size) * channels * images.itemsize)
+    resized = np.empty((len(images), *size, channels), images.dtype)
+    for part in chunks(images if images[0].size > resized[0].size else resized):
+        x = torch.from_numpy(images[part].astype(np.float32)).permute(0, 3, 1, 2)
+        x = F.interpolate(x, size, mode="area" if size[0] <= x.shape[2] else "bilinear").permute(0, 2, 3, 1)
+        if x.shape[3] == 3 and channels == 1:
+            x = x @ torch.tensor([[0.299], [0.587], [0.114]])
+        resized[part] = (x.round() if images.dtype == np.uint8 else x).numpy()
+    return resized
+
+
+def pair_up(path: Path, found: dict[tuple[str, str], list[Any]]) -> dict[str, tuple[Any, Any]]:
+    """Match each split's images with its labels."""
+    for (split, role), names in found.items():
+        other = "labels" if role == "images" else "images"
+        if len(names) > 1:
+            raise UserError(f"{path}: {' and '.join(map(str, names))} could each be the {split} {role}; keep one")
+        if (split, other) not in found:
+            raise UserError(f"{path}: {names[0]} has no matching {other}")
+    return {split: (found[split, "images"][0], found[split, "labels"][0]) for split, _ in found}
+
+
+def read_npz(path: Path, options: ImageOptions, notes: list[str]) -> Splits:
+    with reading(path), zipfile.ZipFile(path) as archive:
+        members = {name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")}
+        headers = {key: npy_header(archive, name) for key, name in members.items()}
+        pairs = pair_up(path, npz_roles(path, {key: shape for key, (shape, _) in headers.items()}, notes))
+        used = {key: headers[key] for pair in pairs.values() for key in pair}
+        for key in (key for key, (_, dtype) in used.items() if dtype.hasobject):
+            raise UserError(
+                f"{path}: {key} holds Python objects, which only unpickling could read. "
+                "Save labels with .astype(str), and images of one size with np.stack"
+            )
+        options.check(path, sum(math.prod(shape) * dtype.itemsize for shape, dtype in used.values()))
+
+        def load(key: str) -> Array:
+            with archive.open(members[key]) as file:
+                return np.lib.format.read_array(file, allow_pickle=False)
+
+        return {split: conform(f"{path} ({x})", load(x), load(y), options) for split, (x, y) in pairs.items()}
+
+
+def npz_roles(path: Path, shapes: dict[str, tuple[int, ...]], notes: list[str]) -> dict[tuple[str, str], list[Any]]:
+    """The arrays that may be each split's images, and its labels."""
+    found: dict[tuple[str, str], list[Any]] = {}
+    others: dict[str, list[str]] = {}
+    for key in shapes:
+        words = re.split(r"[-_ ]", {"arr_0": "x", "arr_1": "y"}.get(key, key).lower())
+        rest = [word for word in words if not split_of(word)]
+        if len(rest) == 1 and rest[0] in IMAGE_WORDS + LABEL_WORDS:
+            split = next(filter(None, map(split_of, words)), "train")
+            found.setdefault((split, "images" if rest[0] in IMAGE_WORDS else "labels"), []).append(key)
+        else:
+            others[key] = words
+    expected = "expected arrays x and y, or x_train, y_train, x_val, y_val, x_test and y_test"
+    if not found or "arr_2" in shapes:
+        raise UserError(f"{path}: {expected}; found {list(shapes)}")
+    for x, y in itertools.permutations(others, 2):
+        named = set(others[x]) & set(IMAGE_WORDS) and set(others[y]) & set(LABEL_WORDS)
+        if named and len(shapes[x]) > 2 and shapes[x][0] > 1 and shapes[x][:1] == shapes[y][:1]:
+            raise UserError(f"{path}: {x} and {y} look like a split, but not which one; {expected}")
+    if others:
+        notes.append(f"left out the arrays {', '.join(others)}")
+    return found
+
+
+def npy_header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """An array's shape and type, before any memory is set aside for it."""
+    with archive.open(name) as file:
+        old = np.lib.format.read_magic(file) == (1, 0)
+        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+    if not dtype.hasobject and (size := math.prod(shape) * dtype.itemsize) > archive.getinfo(name).file_size:
+        raise ValueError(f"the header of {name} promises {size:,} bytes, which is more than follows")
+    return shape, dtype
+
+
+def read_idx(folder: Path, options: ImageOptions) -> Splits:
+    found: dict[tuple[str, str], list[Any]] = {}
+    for file in (folder / name for name in idx_names(folder)):
+        match = IDX_NAME.fullmatch(file.name)
+        # torchvision keeps each file twice: packed and unpacked.
+        if match and file.is_file() and not (match[3] and file.with_suffix("").is_file()):
+            split = next(filter(None, map(split_of, re.split(r"[-_.]", match[1]))), "train")
+            found.setdefault((split, match[2].lower()), []).append(file)
+    if not found:
+        raise UserError(f"--data: {folder} has no IDX files")
+    pairs = pair_up(folder, found)
+    return {s: conform(str(x), idx_array(x, options), idx_array(y, options), options) for s, (x, y) in pairs.items()}
+
+
+def idx_array(path: Path, options: ImageOptions) -> Array:
+    with reading(path), path.open("rb") as raw:
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        zero, code, axes = struct.unpack(">HBB", file.read(4))
+        if zero or code not in dict(IDX_TYPES):
+            raise ValueError("it does not start with an IDX header")
+        shape = struct.unpack(f">{axes}I", file.read(4 * axes))
+        dtype = np.dtype(dict(IDX_TYPES)[code])
+        expected = math.prod(shape) * dtype.itemsize
+        options.check(path, expected)
+        body = file.read(expected + 1)
+        if len(body) != expected:
+            raise ValueError(f"its header promises {expected} bytes, which is not what follows")
+        return np.frombuffer(body, dtype).reshape(shape)
+
+
+class ArrayUnpickler(pickle.Unpickler):
+    """CIFAR-10's batches are pickles. This reads arrays and plain types, and runs nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.split(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
+            return super().find_class(module.replace("numpy.core", "numpy._core"), name)
+        if (module, name) == ("_codecs", "encode"):
+            return codecs.encode
+        raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+
+
+def read_cifar(folder: Path, options: ImageOptions) -> Splits:
+    def load(name: str, *keys: str) -> list[Array]:
+        with reading(folder / name), (folder / name).open("rb") as file:
+            content = ArrayUnpickler(file, encoding="latin1").load()
+            content = {key.decode() if isinstance(key, bytes) else key: value for key, value in content.items()}
+            return [np.asarray(content[key]) for key in keys]
+
+    def batch(name: str) -> tuple[Array, Array]:
+        images, labels = load(name, "data", "labels")
+        if images.shape[1:] != (3072,) or labels.max() >= len(names):
+            raise UserError(f"{folder / name} is not a CIFAR-10 batch")
+        return images.reshape(-1, 3, 32, 32), names[labels]
+
+    options.check(folder, sum(file.stat().st_size for file in folder.glob("*_batch*")))
+    (names,) = load("batches.meta", "label_names")
+    images, labels = zip(*(batch(f"data_batch_{i}") for i in range(1, 6)), strict=True)
+    train = conform(str(folder), np.concatenate(images), np.concatenate(labels), options)
+    return {"train": train, "test": conform(str(folder / "test_batch"), *batch("test_batch"), options)}

@@ -1,0 +1,3 @@
+"""Generated tasks with healthy hosts. `drawing.py` draws one from a task number."""
+
+__all__: list[str] = []
