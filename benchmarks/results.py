@@ -1,7 +1,7 @@
 """Run the studies behind docs/results.md, and rewrite its tables. Run it again to continue after an interruption.
 
 python benchmarks/results.py --studies headline
-python benchmarks/results.py --cifar10 cifar10_folder --text tinyshakespeare.txt
+python benchmarks/results.py --fashion-mnist fashion_folder --cifar10 cifar10_folder
 """
 
 import contextlib
@@ -19,19 +19,19 @@ from statistics import fmean
 
 import compare_runs
 from esper_core import UserError
-from esper_harness.checkpoint import load_checkpoint, save_checkpoint
-from esper_harness.cli import cli
-from esper_harness.errors import RunFailure
-from esper_harness.evaluation import CONTROLS, read_rows
-from esper_harness.files import write_atomic
-from esper_harness.policy import AGENT_KEYS
-from esper_harness.stats import Estimate
+from esper_harness.base import RunFailure, load_checkpoint, write_atomic
+from esper_harness.base.checkpoint import save_checkpoint
+from esper_harness.base.stats import Estimate
+from esper_harness.episodes.policy import AGENT_KEYS
+from esper_harness.runs import cli, read_rows
+from esper_harness.runs.evaluation import CONTROLS
 
 ROOT = Path(__file__).resolve().parents[1]
-PPO, BASELINE, BC, IQL = "ppo_lstm_factored", "heuristic_baseline", "bc_factored", "iql_factored"
+PPO = "ppo_lstm_factored"
+BASELINE = "heuristic_baseline"
 BRANCHING = "branching_factored"
-SEEDS, TUNED = (1, 2, 3), ("lookup", "heuristic", "schedule")
-UNSEEN = "blind+offset thin+loud thin+faint faint+offset loud+offset blind+unnormalised"
+SEEDS = (1, 2, 3)
+TUNED = ("lookup", "heuristic", "schedule")
 # How `general` is trained. Each baseline is tuned on as many episodes as its start and PPO take together.
 ZOO_PPO = (
     "--no-critic --reward-mode sparse --num-envs 64 --total-timesteps 7168 --learning-rate 0.0002 --ent-coef 0 "
@@ -40,7 +40,6 @@ ZOO_PPO = (
 ZOO_EPISODES = 4000
 SHIPPED = {  # by study: each pretrained controller's run
     "headline": {"fashion-mnist": "ppo/1"},
-    "shapes": {"shapes": "ppo"},
     "zoo": {"general": "trained_ppo/101", "zoo-clone": "trained_start/1"},
 }
 SHIPPED_PARAMS = {  # by study: the runs whose params.json is kept, for --params-from
@@ -60,12 +59,12 @@ class Args:
     """the folder of IDX files (default: download them)"""
     cifar10: Path | None = None
     """CIFAR-10's batches or class folders (default: download it)"""
-    text: Path | None = None
-    """Tiny Shakespeare"""
     runs: Path = Path("runs/results")
     """where the run folders go"""
     dry_run: bool = False
     """print the commands that are still to run"""
+    ship: bool = False
+    """also replace the controllers in pretrained/ with those that these studies trained"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,67 +105,14 @@ def zoo_studies(args: Args) -> dict[str, Study]:
 
 
 def studies(args: Args) -> dict[str, Study]:
-    runs, fashion = shlex.quote(str(args.runs)), f"--env-id fashion-mnist {data(args.fashion_mnist)}"
-    own_host = shlex.quote(f"{ROOT}/examples/custom_host.py:build")
-    stored = shlex.quote(f"{ROOT}/benchmarks/results")
-    tuned = {name: f"{BASELINE} --policy {name} --params-from {stored}/tuned_{name}" for name in TUNED}
-    untuned = {"heuristic_untuned": BASELINE, "random": f"{BASELINE} --policy random"}
-    simple = {"none": f"{BASELINE} --policy none", "heuristic_untuned": BASELINE}
-    pretrained = {"fashion_controller": f"{PPO} --eval-only fashion-mnist"}
-    shipped = pretrained | tuned
-    variants = {"default": "", "feed_forward": "--feed-forward", "no_groups": "--group-size 1"}
-    variants |= {f"reward_{mode}": f"--reward-mode {mode}" for mode in ("shaped", "sparse", "loss")}
-    variants["from_clone"] = f"--init-from {runs}/cloning/clone"
-    held_out = f"{fashion} --eval-seed 9091 --eval-episodes 300"
-    short = f"{fashion} --eval-split tuning --eval-episodes 48 --total-timesteps 6144"
-    teacher, noisy, random = (f"{runs}/{name}.jsonl.gz" for name in ("teacher", "noisy", "random"))
-    record = "--record-episodes 300 --record"
-    return {
-        "headline": Study(
-            held_out,
-            "lookup",
-            {f"ppo/{seed}": PPO + " --controls" * (seed == 1) for seed in SEEDS}
-            | {name: f"{BASELINE} --policy {name} --tune-episodes 1920" for name in TUNED}
-            | {"ppo_commonest_plan": f"{BASELINE} --policy schedule --plan-from {runs}/headline/ppo/1"}
-            | untuned,
-        ),
-        "shapes": Study("", "heuristic_untuned", {"ppo": PPO} | untuned),
-        "unseen": Study(f"{fashion} --eval-seed 1 --eval-episodes 72 --host-kinds {UNSEEN}", "lookup", shipped),
-        "longer": Study(f"{fashion} --eval-seed 2 --eval-episodes 36 --host-batches 20", "lookup", shipped),
-        "cloning": Study(
-            held_out,
-            "teacher",
-            {"teacher": f"{tuned['heuristic']} {record} {teacher}", "clone": f"{BC} --recording {teacher}"},
-        ),
-        "offline": Study(
-            held_out,
-            "noisy_heuristic",
-            {
-                "noisy_heuristic": f"{tuned['heuristic']} --explore 0.2 {record} {noisy}",
-                "random": f"{untuned['random']} {record} {random}",
-                "iql": f"{IQL} --recording {noisy} {random}",
-            },
-        ),
-        "ablations": Study(
-            short,
-            "default",
-            {f"{name}/{seed}": f"{PPO} {flags}" for name, flags in variants.items() for seed in (101, 102)},
-        ),
-        "own_host": Study(
-            f"{fashion} --host {own_host} --host-lr 0.014 --eval-episodes 24",
-            "none",
-            simple | pretrained,
-        ),
-        "cifar10": Study(f"--env-id cifar10 {data(args.cifar10)} --eval-episodes 12", "none", simple | pretrained),
-        "cifar10_blind": Study(
-            f"--env-id cifar10-blind {data(args.cifar10)} --eval-episodes 12",
-            "none",
-            simple | pretrained | {"ppo": f"{PPO} --num-envs 8 --total-timesteps 1536"},
-        ),
-        "text": Study(
-            f"--env-id text {data(args.text)}", "none", simple | {"ppo": f"{PPO} --num-envs 12 --total-timesteps 3840"}
-        ),
-    } | zoo_studies(args)
+    first_ppo = shlex.quote(str(args.runs / "headline/ppo/1"))
+    runs = {f"ppo/{seed}": PPO + " --controls" * (seed == 1) for seed in SEEDS}
+    runs |= {name: f"{BASELINE} --policy {name} --tune-episodes 1920" for name in TUNED}
+    runs["ppo_commonest_plan"] = f"{BASELINE} --policy schedule --plan-from {first_ppo}"
+    runs["heuristic_untuned"] = BASELINE
+    runs["random"] = f"{BASELINE} --policy random"
+    held_out = f"--env-id fashion-mnist {data(args.fashion_mnist)} --eval-seed 9091 --eval-episodes 300"
+    return {"headline": Study(held_out, "lookup", runs)} | zoo_studies(args)
 
 
 def commands(study: Study, folder: Path) -> dict[Path, list[str]]:
@@ -224,7 +170,8 @@ def with_table(page: str, marker: str, table: str) -> str:
 
 def publish(name: str, study: Study, folder: Path) -> None:
     """The summary and each task's scores go into benchmarks/results/, and the tables between the docs' markers."""
-    summary, folders = ROOT / f"benchmarks/results/{name}.csv", [folder / run for run in study.runs]
+    summary = ROOT / f"benchmarks/results/{name}.csv"
+    folders = [folder / run for run in study.runs]
     with contextlib.redirect_stdout(io.StringIO()):
         compare_runs.main(compare_runs.Args(tuple(folders), study.reference, summary, folder / "comparison.png"))
     lines = [["task", "kind", *study.runs]]
@@ -235,11 +182,14 @@ def publish(name: str, study: Study, folder: Path) -> None:
         print(f"\n{marker}\n{table}")
         page = ROOT / "docs/results.md"
         write_atomic(page, with_table(page.read_text(), marker, table))
+    for shipped, run in SHIPPED_PARAMS.get(name, {}).items():
+        write_atomic(summary.parent / shipped / "params.json", (folder / run / "params.json").read_bytes())
+
+
+def ship(name: str, folder: Path) -> None:
     for shipped, run in SHIPPED.get(name, {}).items():
         controller = {key: value for key, value in load_checkpoint(folder / run).items() if key in AGENT_KEYS}
         save_checkpoint(ROOT / f"pretrained/{shipped}.pt", controller)
-    for shipped, run in SHIPPED_PARAMS.get(name, {}).items():
-        write_atomic(summary.parent / shipped / "params.json", (folder / run / "params.json").read_bytes())
 
 
 def main(args: Args) -> None:
@@ -247,8 +197,6 @@ def main(args: Args) -> None:
     if unknown := set(args.studies) - known.keys():
         raise UserError(f"--studies: there is no study {min(unknown)!r}. Choose from: {', '.join(known)}")
     chosen = {name: study for name, study in known.items() if name in (args.studies or known)}
-    if "text" in chosen and args.text is None:
-        raise UserError("--text: the text study needs Tiny Shakespeare; or name the other --studies")
     for name, study in chosen.items():
         for folder, words in commands(study, args.runs / name).items():
             if (folder / "finished").exists():
@@ -260,6 +208,8 @@ def main(args: Args) -> None:
                 (folder / "finished").touch()
         if not args.dry_run:
             publish(name, study, args.runs / name)
+            if args.ship:
+                ship(name, args.runs / name)
 
 
 if __name__ == "__main__":
