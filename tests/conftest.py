@@ -4,11 +4,16 @@ import os
 import pytest
 import torch
 
-from esper_harness import zoo
+from esper_harness.tasks.data import dataset
+from esper_harness.tasks.data.dataset import SHAPES_COUNTS
+from esper_harness.tasks.data.readers import ImageOptions
+from esper_harness.tasks.zoo import drawing, training
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", choices=("cuda", "cpu"), help="where test_gpu.py runs; without it, on a GPU if any")
+    parser.addoption(
+        "--device", choices=("cuda", "cpu"), help="where test_gpu.py runs; without it, on a GPU or a stand-in"
+    )
 
 
 def pytest_configure(config):
@@ -22,6 +27,15 @@ def private_cache(tmp_path_factory):
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     gc.set_threshold(100_000)
+    dataset.SHAPES_COUNTS = (2000, 1024, 400)
+    dataset.prepare_data("shapes", None, ImageOptions(14), 0)  # other processes find it in the cache
+
+
+@pytest.fixture
+def whole_shapes(monkeypatch):
+    """The generated images at their full number, as stored runs have them."""
+    monkeypatch.setattr(dataset, "SHAPES_COUNTS", SHAPES_COUNTS)
+    monkeypatch.setenv("ESPER_CACHE", f"{os.environ['ESPER_CACHE']}/whole")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -34,10 +48,11 @@ def settled_imports():
 @pytest.fixture
 def brief_zoo(monkeypatch):
     """The same zoo with two steps an epoch, few samples and hardly any pretraining."""
-    for name, value in {"MLP_STEPS": (2,), "OTHER_STEPS": (2,), "PRETRAINING_STEPS": 3, "TEST_SAMPLES": 64}.items():
-        monkeypatch.setattr(zoo, name, value)
-    monkeypatch.setattr(zoo, "FINAL_VALIDATION_SAMPLES", 64)
-    monkeypatch.setattr(zoo, "FINAL_VALIDATION_FACTOR", 1)
+    for name in ("MLP_STEPS", "OTHER_STEPS"):
+        monkeypatch.setattr(drawing, name, (2,))
+    sizes = {"PRETRAINING_STEPS": 3, "TEST_SAMPLES": 64, "FINAL_VALIDATION_SAMPLES": 64, "FINAL_VALIDATION_FACTOR": 1}
+    for name, value in sizes.items():
+        monkeypatch.setattr(training, name, value)
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +65,7 @@ def scratch_directory(tmp_path, monkeypatch):
 def no_timeline(request, monkeypatch):
     """Drawing it is a third of a tiny run's time."""
     if not request.node.get_closest_marker("draws"):
-        monkeypatch.setattr("esper_harness.evaluation.draw_timeline", lambda *arguments: None)
+        monkeypatch.setattr("esper_harness.runs.evaluation.draw_timeline", lambda *arguments: None)
 
 
 @pytest.fixture

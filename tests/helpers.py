@@ -1,8 +1,10 @@
 """Small real things for the tests to share."""
 
 import csv
+import functools
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -11,18 +13,24 @@ from pathlib import Path
 
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+from warm_python import WarmPython
 
 import esper_core as core
 import ppo_lstm_factored as ppo
-from esper_core import Action, Op
-from esper_harness.checkpoint import load_checkpoint
-from esper_harness.cli import cli, parse
-from esper_harness.env import Environment
-from esper_harness.grower import Grower
-from esper_harness.prepare import prepare
-from esper_harness.run import Run
-from esper_harness.settings import Experiment
-from esper_harness.vector import Finished, Step, flat_obs, flat_spec
+from esper_core import Action, Blueprint, Op, Rules
+from esper_harness.base.checkpoint import load_checkpoint
+from esper_harness.episodes.episode_log import Finished
+from esper_harness.episodes.policy import gumbel_noise
+from esper_harness.episodes.vector import Step, encode, flat_obs, flat_spec, growth_spec
+from esper_harness.growth.host_calls import cross_entropy
+from esper_harness.growth.observe_blended import observe
+from esper_harness.own_loop.grower import Grower
+from esper_harness.runs.command_line import cli, parse
+from esper_harness.runs.prepare import prepare
+from esper_harness.runs.run import Run
+from esper_harness.tasks.environment import Environment
+from esper_harness.tasks.settings import Experiment
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"
@@ -45,11 +53,16 @@ def run(script, *flags, tiny=True):
     cli(script.Args, script.main, words(*defaults, *flags))
 
 
-def start(*arguments, **options):
-    """Python in a process group of its own, so that a test can signal or count all that it starts."""
-    env = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"} | options.pop("env", {})
+def start(*arguments, env=None, cold=False, fork_workers=True):
+    """Python in a process group of its own, so that a test can signal or count all that it starts.
+
+    A `cold` one is a new interpreter, for what has to be set before torch is imported.
+    """
+    env = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"} | (env or {})
+    if not cold:
+        return WarmPython(words(*arguments), env, fork_workers)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen([sys.executable, *words(*arguments)], env=env, start_new_session=True, **pipes, **options)
+    return subprocess.Popen([sys.executable, *words(*arguments)], env=env, start_new_session=True, **pipes)
 
 
 def finish(process, status=0):
@@ -128,7 +141,7 @@ class Garden:
 
     def backward(self):
         self.optimizer.zero_grad()
-        loss = core.cross_entropy(self.host(self.x), self.y)
+        loss = cross_entropy(self.host(self.x), self.y)
         if loss.requires_grad:
             loss.backward()
         return loss
@@ -183,3 +196,71 @@ def train_on(make_envs=Recall, *flags, updates=2, folder="run", script=ppo):
     args = parse(script.Args, words(defaults, f"--total-timesteps {128 * updates}", *flags))
     with Run(args, script.__file__) as logs:
         return script.train(args, make_envs(args.num_envs), logs)
+
+
+LENIENT = Rules(min_gradient_ratio=0.0, min_contribution_points=-100.0)
+
+
+class Scaled(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight = function, nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return self.function(x, self.weight, self.training)
+
+
+def only(function):
+    return {"cnn.test": Blueprint(lambda width: Scaled(function), "linear")}
+
+
+class Parasite(nn.Module):
+    """Shuffles the channels and silences most: the host must adapt to it, and ends up worse."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return x.roll(1, 1) * (torch.arange(x.shape[1]) < 3)[:, None, None] * self.weight
+
+
+def parasitised():
+    torch.manual_seed(0)
+    y = torch.arange(256) % 4
+    x = torch.randn(256, 1, 6, 6) + 0.6 * torch.randn(4, 1, 6, 6)[y]
+    table = {"cnn.parasite": Blueprint(Parasite, "linear")}
+    garden = Garden(data=(x, y), blueprints=table, rules=Rules(min_gradient_ratio=0.0))
+    garden.epoch(batches=100)
+    return garden.plant(1, "cnn.parasite", wait=3, batches=40)
+
+
+@functools.cache
+def growth_batch(steps=6):
+    """One real episode in which every op is legal at some point, as [steps, 4 envs]."""
+    garden = Garden()
+    states = [garden.grower.state, garden.plant(0, "cnn.conv_light", batches=8)]
+    states += [garden.epoch(batches=8) for _ in range(4)]
+    spec = growth_spec(states[0], observe)
+    obs = encode(states, observe, spec)
+    return spec, obs.apply(lambda x: x[torch.arange(steps) % 6, None].expand(-1, 4, *x.shape[1:])), states
+
+
+def replay(agent, obs, **options):
+    return agent(obs, agent.initial_memory(4), torch.zeros(len(obs.legal), 4, dtype=torch.bool), **options)
+
+
+def noise_for(obs, seed=0):
+    return gumbel_noise(len(obs.legal), 4, obs.legal, torch.Generator().manual_seed(seed))
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def start_ranks(*arguments):
+    """Two processes, with the variables that torchrun would give them."""
+    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [start(*arguments, env=shared | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]

@@ -1,37 +1,52 @@
-"""The CUDA path. These tests skip without a GPU; `--device cpu` rehearses them."""
+"""The CUDA path. Without a GPU these tests run on a stand-in for one; `--device cpu` rehearses them all."""
 
 import copy
 import math
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from fake_gpu import pretend_to_have_a_gpu
 from helpers import TINY, TINY_PPO, curve, environment, finish, planting, rows, run, start, weights
 from torch import nn
 from torch.export.passes import move_to_device_pass
 
 import bc_factored as bc
+import branching_factored as branching
 import esper_core as core
 import heuristic_baseline as baselines
 import iql_factored as iql
 import ppo_lstm_factored as ppo
+import ppo_lstm_factored_ddp as ddp
 from esper_core import WAIT
-from esper_harness.export import load_grown
-from esper_harness.grower import Grower
-from esper_harness.identity import IDENTITY_BLUEPRINTS, KNOWN_BLUEPRINTS
-from esper_harness.machine import Machine
+from esper_harness.base.machine import Machine
+from esper_harness.growth.generations import KNOWN_BLUEPRINTS
+from esper_harness.growth.host_calls import cross_entropy
+from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
+from esper_harness.own_loop.grower import Grower
+from esper_harness.own_loop.loading import load_grown
 
 PLAN = "--policy schedule --plan 0:block1:cnn.conv_light:gated 1:block2:cnn.norm:linear"
 
 
 @pytest.fixture(autouse=True)
-def device(request):
-    chosen = request.config.getoption("--device")
-    if chosen is None and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    return torch.device(chosen or "cuda")
+def device(request, stand_in, monkeypatch):
+    with pretend_to_have_a_gpu(monkeypatch) if stand_in else nullcontext():
+        yield torch.device(request.config.getoption("--device") or "cuda")
+
+
+@pytest.fixture
+def stand_in(request):
+    return request.config.getoption("--device") is None and not torch.cuda.is_available()
+
+
+@pytest.fixture
+def no_stand_in(stand_in):
+    if stand_in:
+        pytest.skip("the stand-in does not reach other processes, compiled code or autocast")
 
 
 @pytest.fixture
@@ -41,8 +56,8 @@ def there(device):
 
 
 @pytest.fixture
-def real_gpu(device):
-    if device.type != "cuda":
+def real_gpu(device, stand_in):
+    if stand_in or device.type != "cuda":
         pytest.skip("a CPU cannot rehearse this")
 
 
@@ -50,16 +65,32 @@ def scores(folder):
     return [float(row["score"]) for row in rows(folder)]
 
 
-@pytest.mark.parametrize("flags", ["--num-workers 2", "--amp", "--amp --amp-dtype fp16", "--compile"])
-def test_ppo_trains_and_evaluates(there, device, flags, capsys):
-    run(ppo, there, "--host-kinds healthy --total-timesteps 64 --run-dir run", flags)
+def test_the_stand_in_notices_a_missing_move(stand_in, monkeypatch):
+    if not stand_in:
+        pytest.skip("a real device needs no such test")
+    with pytest.raises(RuntimeError, match="same device"):
+        nn.Linear(2, 2).to("cuda")(torch.ones(1, 2))
+    loop = Loop(torch.device("cuda"))
+    monkeypatch.setattr("esper_harness.growth.host_calls.map_tensors", lambda move, batch: batch)
+    with pytest.raises(RuntimeError, match="same device"):
+        loop.epoch()
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [(ddp, ""), *((ppo, flags) for flags in ("--amp --amp-dtype fp16", "--amp", "--num-workers 2", "--compile"))],
+)
+def test_ppo_trains_and_evaluates(there, device, script, flags, capsys, request):
+    if flags in ("--amp", "--num-workers 2", "--compile"):
+        request.getfixturevalue("no_stand_in")
+    run(script, there, "--host-kinds healthy --total-timesteps 64 --run-dir run", flags)
     assert f"shapes on {device.type}" in capsys.readouterr().out
     assert all(map(math.isfinite, scores("run"))) and sum(curve("run", "growth/germinations")) > 0
     assert all(x.isfinite().all() and x.device.type == "cpu" for x in weights("run").values())
     assert "fp16" in flags or curve("run", "health/skipped_steps")[-1] == 0
 
 
-def test_one_rank_under_torchrun_and_its_checkpoint_moves_to_the_cpu_and_back(there):
+def test_one_rank_under_torchrun_and_its_checkpoint_moves_to_the_cpu_and_back(there, no_stand_in):
     launcher = "-m torch.distributed.run --standalone --nproc-per-node 1 -m ppo_lstm_factored_ddp"
     finish(start(launcher, TINY, TINY_PPO, there, "--run-dir run"))
     run(ppo, there, "--run-dir plain")
@@ -92,6 +123,16 @@ def test_offline_learners_train(there, script):
     run(baselines, there, PLAN, "--record teacher.gz --record-episodes 4 --run-dir teacher")
     run(script, there, "--recording teacher.gz --hidden-size 16 --batch-episodes 4 --total-timesteps 64 --run-dir run")
     assert all(x.isfinite().all() for x in weights("run").values()) and len(scores("run")) == 2
+
+
+@pytest.mark.usefixtures("brief_zoo")
+def test_the_zoo_is_explored_cloned_and_trained_on(there, monkeypatch):
+    monkeypatch.setattr(branching, "FIT_STEPS", 5)
+    zoo = f"--env-id zoo --host-kinds table cnn/probe gpt/frozen --epochs 3 --num-envs 4 --hidden-size 16 {there}"
+    small = "--branches 2 --episodes 4 --exploration 3 --clone-states 20 --clone-steps 3"
+    run(branching, zoo, small, "--eval-episodes 0 --run-dir start", tiny=False)
+    run(ppo, zoo, "--init-from start --group-size 2 --total-timesteps 12 --eval-episodes 3 --run-dir run", tiny=False)
+    assert len(scores("run")) == 3 and all(map(math.isfinite, scores("run")))
 
 
 @torch.no_grad()
@@ -148,7 +189,7 @@ class Loop:
         self.grower.act(action)
         for _ in range(4):
             with torch.autocast(device.type, dtype, enabled=dtype is not None):
-                loss = core.cross_entropy(self.model(self.x.to(device)), self.y.to(device))
+                loss = cross_entropy(self.model(self.x.to(device)), self.y.to(device))
             self.scaler.scale(loss).backward()
             self.grower.step(loss, self.scaler)
             self.scaler.step(self.optimizer)
@@ -162,7 +203,9 @@ class Loop:
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", KNOWN_BLUEPRINTS)
-def test_every_seed_learns_in_a_users_loop(device, name, dtype):
+def test_every_seed_learns_in_a_users_loop(device, name, dtype, request):
+    if dtype is not None:
+        request.getfixturevalue("no_stand_in")
     tokens = name.startswith("transformer.") or name == "identity.attention"
     loop = Loop(device, tokens, blueprints={name: KNOWN_BLUEPRINTS[name]}, slots=("block1", "block2"))
     loop.scaler = torch.amp.GradScaler(device.type, init_scale=1024.0, enabled=dtype == torch.float16)
@@ -219,7 +262,7 @@ def test_a_grower_works_inside_ddp(device):
     assert losses[0] == pytest.approx(losses[1], rel=0.01)
 
 
-def test_a_pretrained_controller_grows_a_compiled_model(device):
+def test_a_pretrained_controller_grows_a_compiled_model(device, no_stand_in):
     loop = Loop(device, wrap=torch.compile, controller=ppo.load_controller("shapes"))
     states = [loop.epoch(loop.grower.decide()) for _ in range(4)]
     assert any(slot.alpha > 0 for slot in states[-1].slots) and states[-1].val_loss < states[0].val_loss

@@ -3,10 +3,13 @@
 import ast
 import importlib
 import inspect
+import tomllib
 from dataclasses import is_dataclass
 
 import pytest
 from helpers import ROOT
+
+from esper_harness import released
 
 SCRIPTS = sorted(file.stem for file in ROOT.glob("*.py") if file.stem != "esper_core")
 HARNESS = sorted(
@@ -19,12 +22,12 @@ HARNESS = sorted(
 def test_each_learner_has_the_same_agent(script):
     ours, theirs = importlib.import_module("ppo_lstm_factored"), importlib.import_module(script)
     assert theirs.MASKED_LOGIT == ours.MASKED_LOGIT
-    for name in ("layer", "pick", "pool_slots", "Output", "Agent"):
+    for name in ("layer", "pick", "pool_slots", "Choice", "choose", "Output", "Agent"):
         assert inspect.getsource(getattr(theirs, name)) == inspect.getsource(getattr(ours, name))
 
 
 @pytest.mark.parametrize("name", ["esper_core", *SCRIPTS, *HARNESS])
-def test_a_module_has_no_mutable_state_no_private_torch_and_imports_one_way(name):
+def test_a_module_has_no_mutable_state_no_private_torch_and_imports_no_script(name):
     module = importlib.import_module(name)
     assert all(hasattr(module, public) for public in module.__all__)
     for key, value in vars(module).items():
@@ -40,7 +43,52 @@ def test_a_module_has_no_mutable_state_no_private_torch_and_imports_one_way(name
         if isinstance(node, ast.Import | ast.ImportFrom):
             for imported in (f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names):
                 assert "._" not in imported and imported.split(".")[0] not in SCRIPTS
-                assert name != "esper_core" or not imported.startswith("esper")
+
+
+FOLDERS = ["base", "growth", "own_loop", "tasks", "episodes", "runs"]  # from the bottom up
+OLD_PATHS = {f"esper_harness.{name}" for name in released.MOVED_MODULES} | {
+    f"esper_core.{name}" for name in released.LEFT_THE_CORE
+}
+
+
+def imports(file):
+    """Every dotted name that the file imports, also inside functions."""
+    names = set()
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return names
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_folder_imports_only_from_those_below_it(folder):
+    files = list(ROOT.glob(f"esper_harness/{folder}/**/*.py"))
+    used = {name.split(".")[1] for file in files for name in imports(file) if name.startswith("esper_harness")}
+    assert folder in used and used <= set(FOLDERS[: FOLDERS.index(folder) + 1])
+
+
+def test_the_harness_is_those_folders_and_the_core_reaches_into_it_only_for_released_names():
+    found = {path.name for path in ROOT.glob("esper_harness/[a-z]*")}
+    assert found == {*FOLDERS, "released.py"}
+    reached = {name for name in imports(ROOT / "esper_core.py") if name.startswith("esper")}
+    assert reached == {"esper_harness.released", "esper_harness.growth.GrownModel"}  # the second for type checkers
+
+
+def test_only_the_tests_of_the_releases_use_released_paths():
+    files = [
+        file for top in ("esper_harness", "benchmarks", "examples", "tests") for file in ROOT.glob(f"{top}/**/*.py")
+    ]
+    for file in (file for file in [*files, *ROOT.glob("*.py")] if file.parent.name != "releases"):
+        assert not OLD_PATHS & {".".join(name.split(".")[:2]) for name in imports(file)}, file
+
+
+def test_the_wheel_lists_every_folder():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    packages = {name for name in HARNESS if hasattr(importlib.import_module(name), "__path__")}
+    assert set(listed) == packages | {"esper_harness.pretrained"}
 
 
 TEMPLATES = [*ROOT.glob("*_factored*.py"), ROOT / "heuristic_baseline.py", ROOT / "benchmarks/outside.py"]

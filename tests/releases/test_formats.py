@@ -1,0 +1,188 @@
+"""What users store must open in every later release. `samples/` has one of each format, at each version."""
+
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, SAMPLES, Garden, rows, run
+from torch import nn
+
+import branching_factored as branching
+import compare_runs
+import heuristic_baseline as baselines
+import ppo_lstm_factored as ppo
+from esper_core import Op, UserError
+from esper_harness.base.checkpoint import load_checkpoint
+from esper_harness.episodes.policy import AgentController
+from esper_harness.growth.observe_blended import observe
+from esper_harness.own_loop.grower import Grower
+from esper_harness.own_loop.loading import load_grown
+from esper_harness.runs.recording import load_transitions, read_recording
+
+pytestmark = pytest.mark.usefixtures("whole_shapes")
+V1, V2 = SAMPLES / "v1", SAMPLES / "v2"
+
+
+def test_a_version_1_run_folder_resumes_compares_and_evaluates():
+    shutil.copytree(V1 / "run", "run")
+    run(compare_runs, "run", tiny=False)
+    assert float(rows(".", "comparison.csv")[0]["accuracy"]) == pytest.approx(
+        sum(float(row["accuracy"]) for row in rows("run")) / 2, abs=1e-3
+    )
+    run(ppo, "--resume run --total-timesteps 48", tiny=False)
+    assert load_checkpoint("run")["step"] == 48
+
+
+def test_a_version_1_tuner_folder_gives_its_parameters():
+    run(baselines, "--policy schedule --run-dir run --params-from", V1 / "tuned")
+    assert Path("run/params.json").read_text() == (V1 / "tuned/params.json").read_text()
+    assert len(load_checkpoint(V1 / "tuned")["tuner"]) == 30
+
+
+def test_a_version_1_export_runs_and_reloads():
+    about = {"esper.json": ""}
+    program, x = torch.export.load(V1 / "model.pt2", extra_files=about).module(), torch.randn(3, 1, 14, 14)
+    assert json.loads(about["esper.json"])["seeds"] == {"block1": "cnn.norm"}
+    assert torch.allclose(program(x), load_grown(V1 / "model.pt2").eval()(x), atol=1e-4)
+
+
+def test_a_version_1_recording_loads():
+    data = load_transitions([V1 / "recording.jsonl.gz"], observe)
+    assert data.actions.shape == (4, 2, 4)
+    assert data.actions[0, :, 0].tolist() == [Op.GERMINATE] * 2
+
+
+def test_the_version_2_run_folder_export_and_recording_open():
+    shutil.copytree(V2 / "run", "run")
+    run(compare_runs, "run", tiny=False)
+    run(ppo, "--resume run --total-timesteps 48 --record None --export None --eval-episodes 0", tiny=False)
+    assert load_checkpoint("run")["step"] == 48
+    program, x = torch.export.load(V2 / "model.pt2").module(), torch.randn(3, 1, 14, 14)
+    assert torch.allclose(program(x), load_grown(V2 / "model.pt2").eval()(x), atol=1e-4)
+    assert all(episode.states[-1].train_flops > 0 for episode in read_recording(V2 / "recording.jsonl.gz"))
+
+
+def test_a_version_2_branching_folder_explores_further_from_its_recordings():
+    shutil.copytree(V2 / "branching", "run")
+    run(branching, "--resume run --episodes 8 --eval-episodes 0", tiny=False)
+    first, *later = sorted(Path("run/branches").iterdir())
+    assert later and first.read_bytes() == (V2 / "branching/branches" / first.name).read_bytes()
+
+
+def test_a_version_2_lookup_for_the_zoo_gives_its_parameters():
+    flags = "--env-id zoo --policy lookup --eval-episodes 0 --run-dir run --params-from"
+    run(baselines, flags, V2 / "tuned", tiny=False)
+    assert json.loads(Path("run/params.json").read_bytes()) == json.loads((V2 / "tuned/params.json").read_bytes())
+
+
+def test_a_version_2_state_dict_and_a_growers_state_open():
+    def fresh():
+        return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 2))
+
+    saved, host = torch.load(V2 / "own_loop.pt", weights_only=True), fresh()
+    assert torch.allclose(load_grown(saved["model"], fresh())(saved["x"]), saved["output"], atol=1e-6)
+    data, controller = [(saved["x"], torch.arange(16) % 2)], baselines.Everywhere("identity.bypass_low_rank")
+    grower = Grower(host, torch.optim.AdamW(host.parameters()), data, 6, controller)
+    grower.load_state_dict(saved["grower"])
+    host.load_state_dict(saved["model"])
+    assert torch.allclose(host(saved["x"]), saved["output"], atol=1e-6) and grower.end_epoch().epoch == 4
+
+
+def test_a_frozen_hosts_grower_goes_on_from_the_middle_of_a_version_1_state():
+    saved = torch.load(V2 / "frozen_loop.pt", weights_only=True)
+    host = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2))
+    x, y, controller = saved["x"], saved["y"], ppo.load_controller("general")
+    grower = Grower(host.requires_grad_(False), None, [(x, y)], controller=controller, steps=32, rent=0.0)
+    host.load_state_dict(saved["model"])
+    grower.load_state_dict(saved["grower"])
+    assert torch.allclose(host(x), saved["output"], atol=1e-6)
+    for _ in range(25):
+        (loss := nn.functional.cross_entropy(host(x), y)).backward()
+        grower.step(loss)
+    assert grower.state.done and grower.state.val_loss < nn.functional.cross_entropy(saved["output"], y)
+
+
+def test_a_checkpoint_is_plain_data_that_torch_loads_safely():
+    run(ppo, "--run-dir ppo --amp --amp-dtype fp16 --export model.pt2")
+    run(baselines, "--run-dir tuner --tune-episodes 48 --epochs 1 --eval-episodes 0")
+    for file in ("ppo/checkpoint.pt", "tuner/checkpoint.pt", "model.grown.pt"):
+        assert torch.load(file, weights_only=True)["format_version"] == 1
+
+
+def test_another_observation_layout_is_refused_by_feature_name():
+    def richer(state):
+        features = observe(state)
+        features.scalars["mood"] = 0.0
+        return features
+
+    with pytest.raises(UserError, match=r"checkpoint\.pt was trained on another observation layout.*mood"):
+        AgentController(ppo.Agent, load_checkpoint(V1 / "run"), richer).act([Garden().grower.state], None)
+
+
+def test_a_newer_run_folder_is_refused(refused):
+    shutil.copytree(V1 / "run", "run")
+    Path("run/args.json").write_text(Path("run/args.json").read_text().replace('_version": 1', '_version": 9'))
+    assert "args.json has format version 9" in refused(ppo, "--resume run", tiny=False)
+    assert "args.json has format version 9" in refused(baselines, "--policy schedule --plan-from run")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{", "is damaged"),
+        ("{}", "no format version"),
+        ('{"format_version": 1}', "is damaged"),
+        ('{"format_version": 2}', "version 2"),
+    ],
+)
+def test_bad_parameters_are_refused_by_name(refused, text, cause):
+    Path("params.json").write_text(text)
+    message = refused(baselines, "--params-from .")
+    assert "params.json" in message and cause in message
+
+
+@pytest.mark.parametrize(
+    ("policy", "params", "cause"),
+    [
+        ("heuristic", {"for_blind": "Depthwise"}, "for_blind must be one of auto, none, attention"),
+        ("heuristic", {"deepest_first": "false"}, "deepest_first must be true or false"),
+        ("heuristic", {"max_rent": "4.0"}, "max_rent must be a number"),
+        ("heuristic", {"max_seeds": None}, "max_seeds must be a whole number"),
+        ("heuristic", {"max_seeds": True}, "max_seeds must be a whole number"),
+        ("heuristic", {"blend": "Linear"}, "one of linear, sigmoid, gated"),
+        ("heuristic", {"max_seed": 2}, "unknown key 'max_seed'. The keys here are: first_epoch"),
+        ("schedule", {"block1": [0, "cnn.Norm", "linear"]}, "block1 must be null, or [epoch, blueprint, blend]"),
+        ("lookup", {"block1/faint": ["0", "cnn.norm", "linear"]}, "block1/faint must be null"),
+    ],
+)
+def test_parameters_are_checked_against_their_flags_types_and_choices(refused, policy, params, cause):
+    Path("params.json").write_text(json.dumps({"format_version": 1, "policy": policy, "params": params}), "utf-8-sig")
+    assert cause in refused(baselines, "--params-from . --policy", policy)
+
+
+@pytest.mark.usefixtures("brief_zoo")
+@pytest.mark.parametrize("folder", sorted(ROOT.glob("benchmarks/results/tuned_*")), ids=lambda folder: folder.name)
+def test_the_published_parameters_pass_that_check(folder):
+    flags = "--eval-episodes 0 --run-dir run --policy", folder.name.rpartition("_")[2], "--params-from", folder
+    run(baselines, *flags, *["--env-id zoo"] * ("zoo" in folder.name), tiny="zoo" not in folder.name)
+    assert json.loads(Path("run/params.json").read_bytes()) == json.loads((folder / "params.json").read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda raw: b"", "is empty"),
+        (lambda raw: gzip.compress(b""), "is empty"),
+        (lambda raw: raw[:-30], "is cut short"),
+        (lambda raw: b"".join(gzip.decompress(raw).splitlines(True)[:-1]), "has 1 of 2 episodes"),
+        (lambda raw: gzip.decompress(raw).replace(b'_version": 1', b'_version": 9'), "has format version 9"),
+        (lambda raw: b"task,score\n1,2\n", "not a recording"),
+    ],
+)
+def test_a_bad_recording_is_refused_by_name(change, cause):
+    Path("bad.gz").write_bytes(change((V1 / "recording.jsonl.gz").read_bytes()))
+    with pytest.raises(UserError, match=f"bad.gz .*{cause}"):
+        read_recording(Path("bad.gz"))

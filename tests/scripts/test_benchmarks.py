@@ -1,0 +1,68 @@
+"""The benchmarks run, and the docs show their stored results. Nothing here is timed."""
+
+import csv
+import importlib
+import json
+import re
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, TINY, finish, start
+
+from esper_harness.runs.command_line import parse
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.fixture
+def results(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module("results")
+
+
+def test_the_reference_loop_plays_the_same_episodes_as_esper():
+    flags = "--json --rounds 1 --num-envs 1 --host-kinds healthy --host-optimizer adamw --host-val-size 256"
+    printed = json.loads(finish(start(ROOT / "benchmarks/throughput.py", TINY, flags)).splitlines()[-1])
+    assert printed.keys() == {"reference", "esper", "limit", "validation_score", "share_of_matrix_product_rate"}
+    assert printed["validation_score"]["reference"] == pytest.approx(printed["validation_score"]["esper"], abs=0.5)
+
+
+def test_every_study_is_made_of_valid_commands(results):
+    for study in results.studies(results.Args(cifar10=Path("c"), fashion_mnist=Path("f"))).values():
+        assert study.reference in {run.partition("/")[0] for run in study.runs}
+        for script, *flags in results.commands(study, Path("runs")).values():
+            parse(importlib.import_module(script).Args, flags).check()
+
+
+def test_the_manual_trains_the_general_controller_as_the_study_does(results):
+    assert results.ZOO_PPO in " ".join((ROOT / "docs/zoo.md").read_text().replace("\\", "").split())
+
+
+def test_the_tables_in_the_docs_are_the_stored_results(results):
+    expected = {}
+    for name, study in results.studies(results.Args(cifar10=Path("c"), fashion_mnist=Path("f"))).items():
+        if (file := ROOT / f"benchmarks/results/{name}.csv").exists():
+            expected |= results.tables(name, study.reference, list(csv.DictReader(file.read_text().splitlines())))
+    shown = [pair for page in PAGES for pair in re.findall(r"(?s)<!-- (\w+) -->\n(.*?)<!-- end -->", page.read_text())]
+    zoo = ["zoo", "zoo_starts", "zoo_peers_controls", "zoo_fashion", "zoo_cifar10"]
+    assert [name for name, _ in shown] == [*zoo, "headline", "headline_controls"]
+    assert all(table == expected[name] for name, table in shown)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_in_the_docs_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https://)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_filling_an_empty_table_keeps_the_text_after_it(results):
+    page = "<!-- a -->\n{}<!-- end -->\nprose\n<!-- b -->\n<!-- end -->\n"
+    assert results.with_table(page.format(""), "a", "rows\n") == page.format("rows\n")
+
+
+def test_the_demo_grows_the_model_only_where_it_is_too_simple(results, capsys):
+    demo = importlib.import_module("demo")
+    demo.main(demo.Args(figure=Path("demo.png")))
+    moving, still, _ = capsys.readouterr().out.split("\n\n")
+    twin, grown = map(float, re.findall(r"(?:reaches|accuracy is) (\d+\.\d+)", moving))
+    assert grown > twin + 3 and "Nothing was planted" in still and Path("demo.png").exists()

@@ -1,0 +1,135 @@
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import planting, run, same, weights, words
+
+import branching_factored as branching
+import ppo_lstm_factored as ppo
+from esper_core import WAIT, Op
+from esper_harness.episodes.pool import Pool
+from esper_harness.episodes.vector import encode, growth_spec
+from esper_harness.growth.generations import observe
+from esper_harness.runs.command_line import parse
+from esper_harness.runs.prepare import prepare
+from esper_harness.tasks.environment import Environment
+from esper_harness.tasks.settings import Experiment
+from esper_harness.tasks.task import task_id
+
+pytestmark = pytest.mark.usefixtures("brief_zoo")
+ZOO = "--env-id zoo --host-kinds table/scratch table/frozen --epochs 8 --no-cuda"
+TASK = task_id("tuning", 0, 0)
+
+
+def setup(*flags):
+    return prepare(parse(Experiment, words(ZOO, *flags)))
+
+
+def play(choose, *flags):
+    env = Environment(setup(*flags))
+    states = [env.reset(TASK)]
+    while not states[-1].done:
+        states.append(env.play_epoch(choose(states[-1])))
+    return states
+
+
+def plant_once(state, otherwise=WAIT):
+    return planting(state, 0, "identity.mlp") if state.epoch == 1 else otherwise
+
+
+def explored(tasks=3, branches=5):
+    pool = Pool(setup(), tasks * branches, 0)
+    spec = growth_spec(pool.sample_state, observe)
+    explorer = branching.Explorer(branching.Teacher(spec, {}, 1.0), tasks, noise=3.0)
+    return spec, pool.play(explorer, [task_id("tuning", 0, n) for n in range(tasks)] * branches)
+
+
+def test_every_explored_episode_has_a_partner_that_lacks_only_its_last_move():
+    spec, episodes = explored()
+    different = {(episode.task, branching.moves(episode)): episode for episode in episodes}
+    assert max(len(moves) for _, moves in different) > 1
+    expected = []
+    for (task, moves), episode in different.items():
+        if moves:
+            (epoch, action), partner = moves[-1], different[task, moves[:-1]]
+            assert episode.states[: epoch + 1] == partner.states[: epoch + 1]
+            if action.op == Op.GERMINATE:
+                rent = episode.states[epoch].blueprints[action.blueprint].rent_points[action.slot]
+                expected.append(max(episode.validation_score - partner.validation_score + rent, -10))
+    data = list(branching.examples(spec, list(different.values())))
+    assert [example.gain for op, example in data if op == Op.GERMINATE] == pytest.approx(expected, abs=1e-4)
+
+
+def test_settling_makes_fossils_and_changes_no_result():
+    waited = play(plant_once, "--host-kinds table/frozen", "--min-contribution-points -100")
+    settled = play(
+        lambda state: plant_once(state, branching.settle(state)),
+        "--host-kinds table/frozen",
+        "--min-contribution-points -100",
+    )
+    assert "FOSSILIZED" in {state.slots[0].stage.name for state in settled}
+    assert [state.val_loss for state in waited] == [state.val_loss for state in settled]
+
+
+def test_a_repriced_state_looks_like_one_that_was_played_at_those_prices():
+    usual, other = play(plant_once)[3], play(plant_once, "--rent 6 --compute-rent 1")[3]
+    spec = growth_spec(usual, observe)
+    seen = [encode([state], observe, spec) for state in (branching.repriced(usual, 3, 0.5), other, usual)]
+    assert all(torch.allclose(ours, theirs, atol=1e-5) for ours, theirs in zip(seen[0][:3], seen[1][:3], strict=True))
+    choice = torch.tensor([[0, Op.GERMINATE, 1, 2]])
+    assert torch.equal(*(branching.gain_inputs(spec, obs, choice) for obs in seen[1:]))
+
+
+def test_the_teacher_plants_the_seed_that_gains_while_its_rent_is_lower():
+    state = play(lambda state: WAIT)[1]
+    spec, good = growth_spec(state, observe), planting(state, 1, "identity.adapter")
+    choices = branching.rents(state, len(state.slots))[None].isfinite().nonzero()
+    inputs, data = branching.gain_inputs(spec, encode([state], observe, spec), choices), []
+    for row, choice in zip(inputs, choices.tolist(), strict=True):
+        gain = 8.0 if choice[1:] == list(good[:3]) else 0.0
+        data.append(branching.Example(row[None], gain, 1.0))
+    teacher = branching.Teacher(spec, {Op.GERMINATE: data}, 0.01)
+    rent = state.blueprints[good.blueprint].rent_points[good.slot]
+    for points, expected in ((4, good), (12, WAIT)):
+        priced = branching.repriced(state, points / rent, points / rent)
+        costs = branching.rents(priced, len(state.slots))[None]
+        lessons = branching.Lessons(encode([priced], observe, spec), costs, torch.tensor([WAIT]))
+        assert branching.advise(teacher, lessons, branching.Args())[0].tolist() == [list(expected)]
+
+
+def test_only_a_frozen_host_is_grown_before_its_first_epoch_and_only_a_young_seed_is_culled():
+    def epochs_with(op, states):
+        return [s.epoch for s in states[:-1] if branching.rents(s, len(s.slots))[op].min() < math.inf]
+
+    scratch, frozen = (play(plant_once, f"--host-kinds table/{start}") for start in ("scratch", "frozen"))
+    assert epochs_with(Op.GERMINATE, scratch) == [1, 2, 3, 4] and epochs_with(Op.GERMINATE, frozen) == [0, 1, 2, 3, 4]
+    assert epochs_with(Op.CULL, scratch) == [2, 3]
+
+
+def test_the_memory_is_silent_at_first_and_can_learn():
+    states = play(plant_once)
+    spec = growth_spec(states[0], observe)
+    obs, starts = encode(states, observe, spec).apply(lambda x: x[:, None]), torch.zeros(len(states), 1).bool()
+    plain = branching.Agent(spec, 16, lstm_layers=0)
+    recurrent = branching.with_silent_memory(plain)
+    ours, theirs = (agent(obs, agent.initial_memory(1), starts) for agent in (recurrent, plain))
+    assert torch.equal(ours.logprob, theirs.logprob)
+    ours.logprob.sum().backward()
+    assert recurrent.lstm[0].weight_ih.grad.any()
+
+
+def test_a_resumed_run_ends_with_the_same_controller_and_ppo_starts_from_it(monkeypatch):
+    monkeypatch.setattr(branching, "FIT_STEPS", 5)
+    small = f"{ZOO} --epochs 4 --num-envs 6 --hidden-size 16 --eval-episodes 1"
+    flags = f"{small} --branches 3 --episodes 9 --exploration 3 --clone-states 40 --clone-steps 3 --resume auto"
+    run(branching, flags, "--run-dir whole", tiny=False)
+    shutil.copytree("whole", "cut")
+    *earlier, last = sorted(Path("cut/branches").iterdir())
+    last.unlink()
+    run(branching, flags, "--run-dir cut", tiny=False)
+    assert earlier and last.exists() and same(weights("cut"), weights("whole"))
+    still = "--group-size 3 --total-timesteps 24 --learning-rate 1e-30"
+    run(ppo, small, still, "--init-from whole --run-dir ppo", tiny=False)
+    assert torch.equal(weights("ppo")["slot_encoder.0.weight"], weights("whole")["slot_encoder.0.weight"])

@@ -1,0 +1,137 @@
+"""The ways to use Esper from one's own code."""
+
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.utils.env_checker import check_env
+from helpers import ROOT, TINY, TINY_PPO, Garden, curve, events, finish, rows, run, start, words
+
+import ppo_lstm_factored as ppo
+from esper_harness.base.checkpoint import load_checkpoint
+from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
+from esper_harness.runs.command_line import parse
+from esper_harness.runs.gym import GrowthEnv
+from esper_harness.runs.run_folder import read_record
+from esper_harness.tasks.settings import Experiment
+
+CHANGES = """
+from esper_core import Blueprint
+from esper_harness.growth.observe_blended import observe as usual_observe
+
+class Swish(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.slope = nn.Parameter(torch.ones(width, 1, 1))
+
+    def forward(self, x):
+        return x * (self.slope * x).sigmoid()
+
+BLUEPRINTS = {"cnn.swish": Blueprint(Swish, "linear")}
+
+def observe(state):
+    features = usual_observe(state)
+    features.scalars["odd_epoch"] = state.epoch % 2
+    return features
+
+def make_reward(config, gamma):
+    return lambda before, action, after: {"steps": 1.0}
+
+"""
+
+
+def test_a_copy_of_the_script_changes_reward_observation_blueprints_and_network_with_two_workers():
+    source = (ROOT / "ppo_lstm_factored.py").read_text().replace("MASKED_LOGIT = ", CHANGES + "MASKED_LOGIT = ")
+    Path("mine.py").write_text(source.replace("nn.LayerNorm(width)", "nn.RMSNorm(width)"))
+    finish(start("mine.py", TINY, TINY_PPO, "--num-workers 2 --run-dir run"))
+    saved = load_checkpoint("run")
+    assert saved["blueprints"] == ["cnn.swish"] and saved["features"][0][-1] == "odd_epoch"
+    assert "norm.bias" not in saved["agent"]
+    assert curve("run", "reward/steps") == [4, 4] and sum(curve("run", "growth/germinations/cnn.swish")) > 0
+    assert "Swish" in Path("run/mine.py").read_text()
+
+
+def example(name, monkeypatch, *flags):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", [name, *words(*flags)])
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+def test_the_own_loop_example_grows_with_five_added_lines(monkeypatch, capsys):
+    example("own_loop.py", monkeypatch)
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert last.startswith("epoch 16") and "cnn." in last
+    source = (ROOT / "examples/own_loop.py").read_text().splitlines()
+    assert sum("grower" in line or "load_controller" in line for line in source) == 5
+
+
+def test_the_blueprint_example_extends_a_pretrained_controller(monkeypatch):
+    example("custom_blueprint.py", monkeypatch, TINY, "--total-timesteps 16 --init-from shapes --run-dir run")
+    assert load_checkpoint("run")["blueprints"] == [*load_checkpoint("shapes")["blueprints"], "cnn.dilated"]
+
+
+def test_the_reward_example_logs_its_components(monkeypatch):
+    example("custom_reward.py", monkeypatch, TINY, TINY_PPO, "--run-dir run")
+    assert curve("run", "reward/planting") == pytest.approx([-0.1 * n for n in curve("run", "growth/germinations")])
+    assert "reward/rent" not in events("run").Tags()["scalars"]
+    assert read_record(Path("run"))["script"] == "custom_reward" and Path("run/custom_reward.py").exists()
+    with pytest.raises(SystemExit, match="2"):
+        example("custom_reward.py", monkeypatch, TINY, TINY_PPO, "--reward-mode loss")
+
+
+def test_the_task_example_is_a_regression_on_identity_seeds_and_a_grower_takes_its_controllers_table(
+    monkeypatch, capsys
+):
+    example("custom_task.py", monkeypatch, TINY, TINY_PPO, "--noise 0.2 --run-dir run --export model.pt2")
+    printed = capsys.readouterr()
+    assert "score = 100 x R squared" in printed.out and "--host-batches has no effect" in printed.err
+    assert read_record(Path("run"))["environment"]["task.noise"] == 0.2
+    assert torch.export.load("model.pt2").module()(torch.zeros(5, 4)).shape == (5, 1)
+    grower = Garden(controller=ppo.load_controller("run")).grower
+    assert [blueprint.name for blueprint in grower.state.blueprints] == list(IDENTITY_BLUEPRINTS)
+
+
+def test_the_score_example_charges_for_inference(monkeypatch):
+    flags = "--eval-only fashion-mnist --rent 0 --inference-rent 3 --run-dir run --host"
+    example("custom_score.py", monkeypatch, TINY, flags, Path(f"{ROOT}/examples/custom_host.py:build"))
+    host_flops, row = 2 * (49 * 4 * 12 + 49 * 12 * 12 + 9 * 12 * 24 + 240), rows("run")[0]
+    assert float(row["rent"]) == pytest.approx(3 * np.log2(float(row["inference_flops"]) / host_flops), abs=1e-5)
+    assert float(row["rent"]) > 1
+
+
+def test_the_host_example_grows_under_a_pretrained_controller(capsys):
+    host = Path(f"{ROOT}/examples/custom_host.py:build")
+    run(ppo, "--eval-only fashion-mnist --run-dir run --host", host)
+    assert "Slots: stem mix widen" in capsys.readouterr().out
+    assert all(int(row["final_params"]) > int(row["host_params"]) == 874 for row in rows("run"))
+
+
+@pytest.mark.filterwarnings("ignore:.*render modes")
+def test_the_gymnasium_adapter_passes_check_env_masks_actions_and_flags_illegal_ones():
+    env = GrowthEnv(parse(Experiment, words(TINY)))
+    check_env(env)
+    env.reset(seed=0)
+    illegal, planting = np.flatnonzero(~env.action_masks())[-1], np.flatnonzero(env.action_masks())[1]
+    steps = [env.step(action) for action in (illegal, planting, planting, 0)]
+    assert [info["illegal_action"] for *_, info in steps] == [True, False, True, False]
+    assert [terminated for _, _, terminated, *_ in steps] == [False, False, False, True]
+    assert env.state.slots[0].age == 3
+
+
+def test_installed_from_a_wheel_it_trains_and_finds_the_pretrained_controllers():
+    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "build", "tests", "*.egg-info"))
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", "site", "./source"], check=True)
+    # -S keeps an editable install of the checkout out of the way.
+    path = {"PYTHONPATH": f"{Path('site').resolve()}:{sysconfig.get_path('purelib')}"}
+    flags = "--total-timesteps 16 --init-from fashion-mnist --run-dir run --eval-episodes 0"
+    finish(start("-S -m ppo_lstm_factored", TINY, flags, env=path, cold=True))
+    assert json.loads(Path("run/args.json").read_text())["script"] == "ppo_lstm_factored"
+    assert {file.stem for file in Path("site").rglob("*.pt")} == {"shapes", "fashion-mnist", "general", "zoo-clone"}
