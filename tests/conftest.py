@@ -1,4 +1,6 @@
+import functools
 import gc
+import inspect
 import os
 
 import pytest
@@ -29,6 +31,15 @@ def private_cache(tmp_path_factory):
     gc.set_threshold(100_000)
     dataset.SHAPES_COUNTS = (2000, 1024, 400)
     dataset.prepare_data("shapes", None, ImageOptions(14), 0)  # other processes find it in the cache
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_plumbing():
+    """Flushing each file to the disk, and finding each class's source again, are a tenth of a tiny run's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(inspect, "getsource", functools.lru_cache(inspect.getsource))
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
 
 
 @pytest.fixture

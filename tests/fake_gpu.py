@@ -77,7 +77,7 @@ class FakeGpu(TorchFunctionMode):
             return move(function, *args, **kwargs)
         if name == "pin_memory":
             return args[0]
-        tensors = tensors_in([args, kwargs])
+        tensors = tensors_in(args[0] if name == "__deepcopy__" else [args, kwargs])
         if kwargs.get("device") is not None:
             there = is_cuda(kwargs["device"])
             result = function(*args, **kwargs | {"device": "cpu"} if there else kwargs)
@@ -103,6 +103,8 @@ def pretend_to_have_a_gpu(monkeypatch):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *arguments, answer=answer, **options: answer)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *arguments, **options: None)
+    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda tensor: False)
     monkeypatch.setattr(torch.cuda, "default_generators", (torch.Generator(),))
     start_group = torch.distributed.init_process_group
     monkeypatch.setattr(torch.distributed, "init_process_group", lambda _, **options: start_group("gloo", **options))

@@ -4,6 +4,7 @@ import csv
 import functools
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -46,10 +47,20 @@ def words(*flags):
     return [word for flag in flags for word in (flag.split() if isinstance(flag, str) else [str(flag)])]
 
 
+def backdate_event_files():
+    """They are read in the order of the second in their name, so a resumed run would wait for the next one."""
+    for file in sorted(Path().glob("*/events.out.tfevents.*")):
+        start, second, rest = re.split(r"(?<=tfevents\.)(\d+)", file.name)
+        os.utime(file, (0, file.stat().st_mtime - 2))
+        file.rename(file.with_name(f"{start}{int(second) - 2}{rest}"))
+
+
 def run(script, *flags, tiny=True):
     """A script's command line, in this process."""
     defaults = [TINY, TINY_PPO if hasattr(script, "ppo_loss") else ""] if tiny else []
     defaults += ["--num-workers 0"] * hasattr(script.Args(), "num_workers")
+    if "--resume" in words(*flags):
+        backdate_event_files()
     cli(script.Args, script.main, words(*defaults, *flags))
 
 

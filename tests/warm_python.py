@@ -3,21 +3,38 @@
 The server imports nothing of Esper's, so each process still imports that for itself.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
 import tempfile
 from pathlib import Path
 
-LIBRARIES = ["torch", "torch._dynamo", "torch.export", "torch.utils.tensorboard", "tyro", "matplotlib.figure"]
+LIBRARIES = [
+    "torch",
+    "torch._dynamo",
+    "torch.export",
+    "torch._export.serde.serialize",
+    "torch._functorch.aot_autograd",
+    "torch.distributed.run",
+    "torchvision",
+    "torch.utils.tensorboard",
+    "tyro",
+    "matplotlib.figure",
+]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["sitecustomize", *LIBRARIES])
+CONTEXT.set_forkserver_preload(LIBRARIES)
 
 
 def be_python(arguments, folder, env, log, fork_workers):
+    gc.freeze()
+    gc.set_threshold(100_000)
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # also where the tests run in the background
     os.chdir(folder)
+    multiprocessing.process.ORIGINAL_DIR = str(folder)  # where its own children look for the script
     os.environ.clear()
     os.environ.update(env)
     with open(log, "ab") as file:

@@ -231,6 +231,7 @@ class BuiltInTask(Task):
         return b""
 
 
+@dataclass(slots=True)
 class ImageTask(BuiltInTask):
     def built_in_host(self, number: int) -> nn.Module:
         return core.cnn_host(*self.host_arguments(number))
@@ -243,6 +244,7 @@ class ImageTask(BuiltInTask):
         return self.data.classes
 
 
+@dataclass(slots=True)
 class TextTask(BuiltInTask):
     def built_in_host(self, number: int) -> nn.Module:
         return core.gpt_host(*self.host_arguments(number))

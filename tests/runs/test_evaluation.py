@@ -27,7 +27,7 @@ def test_waiting_reproduces_the_twin_and_every_control():
     assert [point.step for point in events("run").Scalars("charts/validation_score")] == [0, 30_720]
 
 
-def test_the_score_rent_and_flops_match_hand_computed_values():
+def test_the_score_rent_and_flops_match_hand_computed_values(whole_shapes):
     run(baselines, PLAN, "--controls --rent 3 --run-dir run")
     row = numbers("run")[0]
     host_flops, seed_flops = 2 * 9 * (196 * 8 + 49 * 8 * 16 + 9 * 16 * 32) + 2 * 320, 2 * 9 * 49 * 64

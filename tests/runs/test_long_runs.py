@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -93,8 +94,10 @@ def test_a_run_killed_three_times_ends_like_one_never_interrupted():
 
 def test_the_result_does_not_depend_on_the_number_of_workers(monkeypatch):
     run(ppo, "--run-dir none")
+    cache = os.environ["ESPER_CACHE"]
     monkeypatch.setenv("ESPER_CACHE", "other-cache")  # so that the workers train their own twins
-    run(ppo, "--run-dir two --num-workers 2")
+    shutil.copytree(Path(cache, "data"), "other-cache/data")
+    finish(start("-m ppo_lstm_factored", TINY, TINY_PPO, "--run-dir two --num-workers 2"))
     assert_same_run("none", "two")
     run(ppo, "--run-dir other --seed 2")
     assert not same(weights("none"), weights("other"))
@@ -193,15 +196,16 @@ def test_a_new_run_never_overwrites_an_old_one_and_two_jobs_never_share_a_folder
     ],
 )
 def test_a_signal_keeps_the_checkpoint_and_leaves_no_process(target, number, status, message):
+    # A forked worker holds both ends of its pipe, so only a real one notices that its parent is gone.
     job = start(
         "-m ppo_lstm_factored",
         TINY,
         TINY_PPO,
         "--total-timesteps 1000000 --num-workers 1 --run-dir run",
-        fork_workers=False,
+        fork_workers=status > 0,
     )
     wait_until(Path("run/checkpoint.pt").exists)
-    (worker,) = [pid for pid, command in processes(parent=job.pid).items() if "spawn_main" in command]
+    (worker,) = [pid for pid, command in processes(parent=job.pid).items() if "resource_tracker" not in command]
     os.kill({"group": -job.pid, "main": job.pid, "worker": worker}[target], number)
     output = finish(job, status)
     assert message in output and "Traceback" not in output

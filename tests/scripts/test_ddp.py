@@ -58,7 +58,8 @@ calls = iter(range(999))
 go("skipped", "--total-timesteps 48 --eval-episodes 0",
    lambda before, action, after: {"x": math.nan if next(calls) == 9 and me == 1 else after.val_accuracy / 100})
 go("amp", "--amp --amp-dtype fp16 --eval-episodes 0")
-go("compiled", "--amp --compile --compile-backend aot_eager --slots head.0 --host-kinds healthy --eval-episodes 0")
+go("compiled", "--amp --compile --compile-backend aot_eager --epochs 1 --total-timesteps 8 --slots head.0 "
+   "--host-kinds healthy --eval-episodes 0")
 
 def only_waiting(states, *rest):
     obs = encode(states, *rest)

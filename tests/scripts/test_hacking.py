@@ -69,7 +69,7 @@ def test_the_own_loop_example_grows_with_five_added_lines(monkeypatch, capsys):
     last = capsys.readouterr().out.splitlines()[-1]
     assert last.startswith("epoch 16") and "cnn." in last
     source = (ROOT / "examples/own_loop.py").read_text().splitlines()
-    assert sum("grower" in line or "load_controller" in line for line in source) == 5
+    assert sum("grower" in line.lower() or "load_controller" in line for line in source) == 5
 
 
 def test_the_blueprint_example_extends_a_pretrained_controller(monkeypatch):

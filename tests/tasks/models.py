@@ -6,7 +6,15 @@ from torch import nn
 
 
 def resnet(num_classes):
-    return torchvision.models.resnet18(num_classes=num_classes)
+    """Torchvision's ResNet-18, with every stage as narrow as the first."""
+
+    class Narrow(torchvision.models.ResNet):
+        def _make_layer(self, block, planes, *more, **options):
+            return super()._make_layer(block, 64, *more, **options)
+
+    model = Narrow(torchvision.models.resnet.BasicBlock, [2, 2, 2, 2])
+    model.fc = nn.Linear(64, num_classes)
+    return model
 
 
 def mobilenet(num_classes):

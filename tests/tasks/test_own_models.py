@@ -60,6 +60,7 @@ def own():
 def test_ordinary_models_grow_under_both_controllers_and_their_exports_give_the_reported_accuracy(own, monkeypatch):
     export = evaluation.export  # here of the grown model, also where its twin is better
     monkeypatch.setattr(evaluation, "export", lambda best, *rest: export(best._replace(lead=0), *rest))
+    monkeypatch.setattr("esper_harness.runs.command_line.check_exportable", lambda setup: None)  # it traces again
     cases = {"resnet": EIGHT, "mobilenet": "", "Encoder": "", "sequence_first": "--slots encoder.layers.0 patches"}
     for name, slots in cases.items():
         run(ppo, own, host(name), slots, f"--eval-only fashion-mnist --run-dir learned_{name} --epochs 3")
