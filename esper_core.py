@@ -10,7 +10,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from enum import IntEnum
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
@@ -173,6 +173,7 @@ class BlueprintState:
     params: tuple[int, ...] = ()  # its size in each slot; 0 where it has no place
     bypass: bool = False
     nonlinear: bool = True
+    onward: bool = False  # it also plants in the later slots, and its figures are those of all its seeds
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,6 +209,8 @@ class State:
     prices: tuple[float, float] = (0.0, 0.0)  # rent and compute rent
     # For each slot, how far the metric, and the loss as a share, have left their earlier trend since its seed joined.
     bends: tuple[tuple[float, float], ...] = ()
+    groups: tuple[tuple[int, ...], ...] = ()  # slots that were planted together. Their contributions sum to the group's
+    unmeasured_epochs: int = 0  # since the validation figures were measured
 
     @property
     def done(self) -> bool:
@@ -231,6 +234,7 @@ class State:
             "blueprints": tuple(BlueprintState(**with_tuples(blueprint)) for blueprint in raw["blueprints"]),
             "legal": tuple(map(Action._make, raw["legal"])),
             "bends": tuple(map(tuple, raw.get("bends", ()))),
+            "groups": tuple(map(tuple, raw.get("groups", ()))),
         }
         return State(**with_tuples(raw) | nested)
 
@@ -359,6 +363,16 @@ class Branch:
     receptive_field: int = 1
     bypass: bool = False
     nonlinear: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Onward(Branch):
+    """An offer to plant the blueprint `of` in a slot, and in every later free slot where it fits.
+
+    Those seeds are a group. They are measured together, and culled or made permanent together.
+    """
+
+    of: str = ""
 
 
 Blueprints = Mapping[str, Blueprint | Branch]
@@ -583,6 +597,7 @@ class Site:
     channels_last: bool
     masked: bool  # the host may use masks or caches, which a seed that mixes tokens knows nothing of
     causal: bool  # a position may have to stay blind to later ones
+    paired: bool = False  # its block has two slots, on its opening norm and on its output, which share a seed's rank
 
     @property
     def key(self) -> str:
@@ -598,12 +613,26 @@ class Site:
         """Of the tensor that a seed here reads."""
         return self.source_layout if bypass and self.source_layout else self.layout
 
+    def read_as(self, saved: "Site") -> "Site":
+        """This place, as a seed that was made for the `saved` site understands it."""
+        source = self.place.name if saved.source == saved.place.name else self.source
+        return replace(self, layout=saved.layout, source=source, source_layout=saved.source_layout, paired=saved.paired)
+
     @staticmethod
     def from_dict(raw: Mapping[str, Any]) -> "Site":
         parts: dict[str, Any] = {"place": Place(**raw["place"])}
         for key in ("layout", "source_layout"):
             parts[key] = raw[key] and Layout(**raw[key] | {"positions": tuple(raw[key]["positions"])})
         return Site(**{**raw, **parts})
+
+
+def restore_site(site: Site, values: Sequence[Any]) -> None:
+    """Unpickle one. The second release's had no `paired`, which is the last field."""
+    for item, value in zip(fields(Site), (*values, False), strict=False):
+        object.__setattr__(site, item.name, value)
+
+
+Site.__setstate__ = restore_site  # type: ignore[attr-defined]
 
 
 def build_seed(blueprint: Blueprint | Branch, site: Site) -> nn.Module:
@@ -652,7 +681,7 @@ def first_tensor(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | Non
 
 # The key of a seed's description in a state dict. A bare host's strict load prints it, so it says what to do.
 RECORD = "load_this_seed_with_esper_load_grown"
-RECORD_VERSION = 2
+RECORD_VERSION = 3
 RECORD_BYTES = 2048
 
 
@@ -684,6 +713,8 @@ class SeedSlot(nn.Module):
     host's state dict. It runs from a forward hook, and has no reference to the host.
     """
 
+    centre: Tensor | None  # subtracted from a branch's input. Seeds from before record version 3 have none
+
     def __init__(self, site: Site, blueprints: Blueprints, rules: Rules) -> None:
         super().__init__()
         self.site = site
@@ -694,6 +725,8 @@ class SeedSlot(nn.Module):
         self.gate: nn.Linear | None = None
         self.branch = self.bypass = False  # of the present seed
         self.scales = (1.0, 1.0)  # a branch's input and output are multiplied by these
+        self.register_buffer("centre", None)
+        self.group: str | None = None  # of seeds that were planted together: the first one's place
         self.random_seed = self.incubated_steps = 0
         self.muted = False
         self.loaded = False  # a state dict was loaded; whoever trains the seed resets this
@@ -748,6 +781,12 @@ class SeedSlot(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"source": None}  # an activation cannot be copied
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "group" not in state:  # the second release pickled it
+            self.register_buffer("centre", None)
+            self.group = None
+
     def forward(self, x: Tensor, source: Tensor) -> Tensor:
         if self.state.alpha == 0:
             return self.incubate(x, source) if torch.is_grad_enabled() and self.incubating else x
@@ -778,14 +817,18 @@ class SeedSlot(nn.Module):
         dtype = next(self.seed.parameters(), x).dtype
         if not self.branch:
             return cast(layout.from_seed(self.seed(cast(layout.to_seed(x), dtype))), x.dtype)
-        grid = self.site.read_layout(self.bypass).to_grid(source)
-        addition = self.seed(cast(grid, dtype) * self.scales[0], layout.to_grid(x).shape[1:-1]) * self.scales[1]
+        grid = cast(self.site.read_layout(self.bypass).to_grid(source), dtype)
+        if self.centre is not None:
+            grid = grid - self.centre
+        addition = self.seed(grid * self.scales[0], layout.to_grid(x).shape[1:-1]) * self.scales[1]
         return x + cast(layout.from_grid(addition), x.dtype)
 
     def offers(self) -> dict[tuple[str, str], int]:
         """The parameters of each blueprint and blend that suits this place."""
         sizes = {}
         for name, blueprint in self.blueprints.items():
+            if isinstance(blueprint, Onward):
+                continue
             if isinstance(blueprint, Branch) and blueprint.fits(self.site):
                 sizes[name, "linear"] = blueprint_params(blueprint, self.site)  # the identity needs no gentler blend
             elif isinstance(blueprint, Blueprint) and name.startswith(self.site.place.family + "."):
@@ -799,11 +842,14 @@ class SeedSlot(nn.Module):
         if name not in self.blueprints:
             raise UserError(f"the saved model has a {name} seed, which is not in the blueprint table")
         blueprint = self.blueprints[name]
+        self.empty(self.state)
         self.branch = isinstance(blueprint, Branch)
         self.bypass = blueprint.bypass
         with random_stream(self.random_seed):
             self.seed = build_seed(blueprint, self.site)
             self.gate = None
+            if self.branch:
+                self.centre = torch.zeros(self.site.read_layout(self.bypass).width)
             if blend == "gated":
                 self.gate = nn.Linear(self.site.place.width, 1)
                 nn.init.zeros_(self.gate.weight)
@@ -813,7 +859,7 @@ class SeedSlot(nn.Module):
             self.to(memory_format=torch.channels_last)
 
     def empty(self, state: SlotState) -> None:
-        self.seed = self.gate = self.source = None
+        self.seed = self.gate = self.source = self.centre = self.group = None
         self.state = state
         self.branch = False
         self.bypass = False
@@ -903,20 +949,33 @@ class SeedSlot(nn.Module):
         self.advance()
 
     def describe(self) -> dict[str, Any]:
-        about = {"random_seed": self.random_seed, "scales": self.scales, "incubated_steps": self.incubated_steps}
-        return {"site": asdict(self.site), "state": asdict(self.state)} | about
+        return {
+            "site": asdict(self.site),
+            "state": asdict(self.state),
+            "random_seed": self.random_seed,
+            "scales": self.scales,
+            "centred": self.centre is not None,
+            "group": self.group,
+            "incubated_steps": self.incubated_steps,
+        }
 
     def become(self, saved: Mapping[str, Any], like: Tensor) -> None:
         """Take on what `describe` gave, except for the weights. The same seed keeps its tensors."""
         state = SlotState.from_dict(saved["state"])
-        present = self.state.blueprint, self.state.blend, self.random_seed
-        self.random_seed, self.incubated_steps = saved["random_seed"], saved["incubated_steps"]
+        centred = saved.get("centred", False)
+        present = self.state.blueprint, self.state.blend, self.random_seed, self.centre is not None
+        self.random_seed = saved["random_seed"]
+        self.incubated_steps = saved["incubated_steps"]
         if state.blueprint is None:
             self.empty(state)
-        elif (state.blueprint, state.blend, self.random_seed) != present:
+        elif (state.blueprint, state.blend, self.random_seed, centred) != present:
+            self.site = self.site.read_as(Site.from_dict(saved["site"]))
             self.build(state.blueprint, state.blend, like)
+        if not centred:
+            self.centre = None
         self.state = state
         self.scales = tuple(saved["scales"])
+        self.group = saved.get("group")
 
     def on_load(self, holder: nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Make room for the saved seed, whose weights torch loads next. A state with no seed here removes ours."""

@@ -25,10 +25,11 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
 import torch
 from torch import Tensor
 
-from esper_core import BLENDS, BLUEPRINTS, WAIT, Action, Op, Place, State, UserError, derive_seed, is_ransomware
+from esper_core import BLENDS, BLUEPRINTS, WAIT, Action, Blueprints, Op, Place, State, UserError, derive_seed
+from esper_core import is_ransomware
 from esper_harness.base import read_json, write_atomic
 from esper_harness.episodes import Pool
-from esper_harness.growth import IDENTITY_BLUEPRINTS, rent_of_keeping
+from esper_harness.growth import IDENTITY_BLUEPRINTS, rent_of_keeping, with_onward_offers
 from esper_harness.runs import Recording, Run, cli, evaluate, experiment, read_record, read_rows, record
 from esper_harness.tasks import ZOO_KINDS, Count, Experiment, Natural, NotNegative, Share, between, flag_names, task_id
 
@@ -99,6 +100,8 @@ class Args(Experiment):
     """how far the flat line reaches in TensorBoard"""
     blueprint: str = field(default="identity.adapter", kw_only=True)
     """what --policy everywhere plants"""
+    at_once: bool = field(default=False, kw_only=True)
+    """it plants that identity blueprint in all slots together, after one epoch"""
     thresholds: Thresholds = field(default_factory=Thresholds)
     recorder: Recording = field(default_factory=Recording)
 
@@ -114,7 +117,7 @@ class Args(Experiment):
         if self.policy != "heuristic" or self.params_from:
             yield flag_names(self.thresholds), "except on the heuristic, without --params-from"
         if self.policy != "everywhere":
-            yield "blueprint", "without --policy everywhere"
+            yield "blueprint at_once", "without --policy everywhere"
         if self.policy == "none" and not self.explore:
             yield flag_names(self.lifecycle), "with --policy none, which plants nothing"
         if self.policy == "random":
@@ -310,20 +313,39 @@ class Lookup(Schedule):
 
 
 class Everywhere(Policy):
-    """One blueprint in every slot that offers it, a slot each epoch, from the last to the first. It keeps them all."""
+    """One blueprint in every slot that offers it, a slot each epoch, from the last to the first. It keeps them all.
 
-    def __init__(self, blueprint: str = "identity.adapter") -> None:
-        super().__init__({"blueprint": blueprint})
-        self.blueprint_table = dict(IDENTITY_BLUEPRINTS if blueprint in IDENTITY_BLUEPRINTS else BLUEPRINTS)
+    With `at_once`, it watches for one epoch and then plants an identity blueprint in all slots together.
+    """
+
+    def __init__(self, blueprint: str = "identity.adapter", at_once: bool = False) -> None:
+        super().__init__({"blueprint": blueprint, "at_once": at_once})
+        self.blueprint_table: Blueprints = dict(IDENTITY_BLUEPRINTS if blueprint in IDENTITY_BLUEPRINTS else BLUEPRINTS)
+        if at_once:
+            self.blueprint_table = with_onward_offers(IDENTITY_BLUEPRINTS)
 
     def decide(self, state: State, memory: dict[str, Any]) -> Action:
         name = self["blueprint"]
-        if name not in (blueprint.name for blueprint in state.blueprints):
-            raise UserError(f"there is no blueprint {name!r}. Choose from: {[b.name for b in state.blueprints]}")
-        for slot in reversed(range(len(state.slots))):
-            if action := germinate(state, slot, name, "linear"):
-                return action.because("every slot gets one")
+        singles = [blueprint.name for blueprint in state.blueprints if not blueprint.onward]
+        if name not in singles:
+            raise UserError(f"there is no blueprint {name!r}. Choose from: {singles}")
+        planting = self.all_at_once(state, name) if self["at_once"] else self.one_by_one(state, name)
+        if planting:
+            return planting.because("every slot gets one")
         return next(iter(tend(state, math.inf, False)), WAIT)
+
+    def one_by_one(self, state: State, name: str) -> Action | None:
+        actions = (germinate(state, slot, name, "linear") for slot in reversed(range(len(state.slots))))
+        return next(filter(None, actions), None)
+
+    def all_at_once(self, state: State, name: str) -> Action | None:
+        """From the first slot on; or, if there is no room for all, from the first that leaves room for the later."""
+        if f"{name}_onward" not in (blueprint.name for blueprint in state.blueprints):
+            raise UserError("at_once needs offers to plant together: pass blueprints=with_onward_offers(your table)")
+        if state.epoch == 0 and state.epochs > 1:
+            return None
+        actions = (germinate(state, slot, f"{name}_onward", "linear") for slot in range(len(state.slots)))
+        return next(filter(None, actions), None)
 
 
 # Where a recipe can plant, among a host's slots.
@@ -952,7 +974,7 @@ def search_space(args: Args, state: State) -> Space:
 
 def make_policy(args: Args, run: Run, pool: Pool) -> Policy:
     if args.policy in UNTUNABLE:
-        return Everywhere(args.blueprint) if args.policy == "everywhere" else Policy({})
+        return Everywhere(args.blueprint, args.at_once) if args.policy == "everywhere" else Policy({})
     build: Callable[[Params], Policy]
     if uses_recipes(args, pool.sample_state):
         build = Recipes
@@ -976,14 +998,16 @@ def make_policy(args: Args, run: Run, pool: Pool) -> Policy:
 def main(args: Args, script: str = __file__) -> None:
     def vet(state: State) -> None:
         if args.policy == "everywhere":
-            Everywhere(args.blueprint).decide(state, {})
+            Everywhere(args.blueprint, args.at_once).decide(state, {})
         elif args.policy not in UNTUNABLE and uses_recipes(args, state):
             given_recipes(args)
         elif args.policy not in UNTUNABLE:
             search_space(args, state)
 
-    identity = args.policy == "everywhere" and args.blueprint in IDENTITY_BLUEPRINTS
-    with experiment(args, script, IDENTITY_BLUEPRINTS if identity else BLUEPRINTS, vet) as (run, pool):
+    blueprints: Blueprints = BLUEPRINTS  # which leaves the choice to the task
+    if args.policy == "everywhere" and (args.at_once or args.blueprint in IDENTITY_BLUEPRINTS):
+        blueprints = Everywhere(args.blueprint, args.at_once).blueprint_table
+    with experiment(args, script, blueprints, vet) as (run, pool):
         policy = Exploring(make_policy(args, run, pool), 1.0 if args.policy == "random" else args.explore, args.seed)
         record(Informed(policy, pool), args.recorder, run, pool)
         evaluate(Informed(policy, pool), run, pool, flat_line_until=args.total_timesteps)

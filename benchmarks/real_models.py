@@ -2,15 +2,17 @@
 
 pip install timm transformers peft gromo scikit-learn
 python benchmarks/real_models.py --text tinyshakespeare.txt
+python benchmarks/real_models.py --text tinyshakespeare.txt --timing
 
 Each run is kept in --file, so the same command continues.
 """
 
 import copy
 import json
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -28,23 +30,25 @@ from results import markdown
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from esper_core import Batch, UserError, count_params, random_stream
+from esper_core import UserError, count_params, random_stream
 from esper_harness.base import Machine, estimate, write_atomic
 from esper_harness.base.checkpoint import find_checkpoint
 from esper_harness.base.files import digest
 from esper_harness.growth import IDENTITY_BLUEPRINTS, IDENTITY_RULES
 from esper_harness.growth.flops import flop_counter
 from esper_harness.growth.measuring import Measurer
+from esper_harness.growth.seed_training import MATRIX_RATE
 from esper_harness.own_loop import Grower
 from esper_harness.runs import cli
 from esper_harness.tasks.builtin import nearest, rate_share
 from esper_harness.tasks.settings import check_writable
-from heuristic_baseline import Recipes
+from heuristic_baseline import Everywhere, Recipes
 from ppo_lstm_factored import load_controller
 
-RowName = Literal["resnet-cifar10", "distilgpt2", "resnet-fashion", "resnet-tuned", "mlp", "cnn", "diabetes"]
+RowName = Literal["resnet-cifar10", "resnet-fashion", "distilgpt2", "vit", "resnet-tuned", "mlp", "cnn", "diabetes"]
 LORA_RANK = 4
-RATES = {"lr": (1e-3, 3e-3, 1e-2), "lora_lr": (1e-3, 3e-3, 1e-2), "body_lr": (1e-4, 3e-4, 1e-3)}
+TOGETHER = "all slots at once"  # the row's fixed plan, as a controller's name
+RATES = {"lr": (1e-3, 3e-3, 1e-2), "body_lr": (1e-4, 3e-4, 1e-3)}
 GROMO_BATCHES = 64
 GROMO_SCALES = (0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 1.0, 1.5, 2.0, 3.0)
 Result = dict[str, float]
@@ -55,7 +59,7 @@ class Args:
     __doc__ = __doc__
 
     rows: tuple[RowName, ...] = get_args(RowName)
-    """which models; the first two were in view during development"""
+    """which models; the four frozen ones were in view during development"""
     cifar10: Path | None = None
     """CIFAR-10's batches or class folders (default: download it)"""
     fashion_mnist: Path | None = None
@@ -67,11 +71,13 @@ class Args:
     peers: bool = True
     """also train what growth is compared with"""
     seeds: tuple[int, ...] = (1, 2, 3)
-    """each draws its own samples and new weights; distilgpt2 takes only the first"""
+    """each draws its own samples and new weights"""
     split: Literal["val", "test"] = "test"
     """what the table reports; every choice is made on validation data"""
     file: Path = Path("runs/real_models.json")
     """keeps every finished run"""
+    timing: bool = False
+    """instead of the table: the CPU time of the fixed plan over LoRA's on the frozen rows, in turns at each step"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +87,7 @@ class Method:
     lr: float = 0.0  # of all that is not frozen
     body_lr: float = 0.0  # of the rest
     lora_lr: float = 0.0
+    lora_by_shape: bool = False  # each of LoRA's matrices gets the rate that a seed's would
     gromo_width: int = 0  # to grow to
     controller: str = ""
 
@@ -102,6 +109,8 @@ def optimizer_groups(row: Row, model: nn.Module, method: Method) -> list[dict[st
         groups.append({"params": [p.requires_grad_() for p in body], "lr": method.body_lr})
     if method.lora_lr:
         groups.append({"params": add_lora(row, model), "lr": method.lora_lr})
+    if method.lora_by_shape:
+        groups += [{"params": [p], "lr": MATRIX_RATE / math.sqrt(p.numel())} for p in add_lora(row, model)]
     return groups
 
 
@@ -136,21 +145,24 @@ def grow_with_gromo(row: Row, model: Any, width: int, stages_left: int) -> None:
 
 @contextmanager
 def counting_validation() -> Iterator[list[int]]:
-    """The FLOPs of each measurement of any grower. `flop_counter` would swap kernels, and so distort the time."""
-    counts, validate = [], Measurer.validate
+    """The FLOPs of each of a grower's measurements, which a peer that trains longer gets too."""
+    counts = []
+    measure = Measurer.measure
 
     def counted(*arguments: Any) -> Any:
         with FlopCounterMode(display=False) as counter:
-            validation = validate(*arguments)
+            measured = measure(*arguments)
         counts.append(counter.get_total_flops())
-        return validation
+        return measured
 
-    with mock.patch.object(Measurer, "validate", counted):
+    with mock.patch.object(Measurer, "measure", counted):
         yield counts
 
 
 def grower_options(row: Row, method: Method, seed: int) -> dict[str, Any]:
-    """The default prices and seed rate. Beside LoRA, no more room than that takes."""
+    """The default prices and seed rate. Beside LoRA, a learned controller gets no more room than that takes."""
+    if method.controller == TOGETHER:
+        return dict(controller=Everywhere(row.plan, at_once=True), steps=row.steps, seed=seed)
     rules = IDENTITY_RULES
     name = method.controller
     if "LoRA" in row.peers:
@@ -172,50 +184,82 @@ def step_flops(row: Row, model: nn.Module) -> int:
     return counter.get_total_flops()
 
 
-def train(row: Row, method: Method, seed: int) -> Result:
+class Loop:
     """One plain loop for every method. With one seed, all get the same data."""
-    options = grower_options(row, method, seed) if method.controller else {}
-    torch.manual_seed(seed)
-    validation, test = map(row.held_out_batches, ("val", "test"))
-    training: Sequence[Batch] = row.training_batches(method.steps)
-    torch.manual_seed(seed)
-    model = row.model(method.width)
-    model = for_gromo(row, model, method.width) if method.gromo_width else model
-    groups = optimizer_groups(row, model, method)
-    optimizer = torch.optim.AdamW(groups) if groups else None
-    rates = [group["lr"] for group in groups]
-    stages = [method.steps * n // 16 for n in range(1, 9)] if method.gromo_width else []
-    gromo_params = count_params(row.model(method.gromo_width)) if method.gromo_width else 0
-    costs, measuring_flops = {0: step_flops(row, model)}, 0  # from each step on; and in all
 
-    started = time.perf_counter()
-    grower = Grower(model, optimizer, validation, **options) if options else None
-    for step, batch in enumerate(training if optimizer or grower else ()):
-        if step in stages and count_params(model) < gromo_params:
-            with FlopCounterMode(display=False) as counter:  # four stages, and more if it finds too few neurons
-                grow_with_gromo(row, model, method.gromo_width, max(1, 4 - stages.index(step)))
-            measuring_flops += counter.get_total_flops()
-            optimizer = torch.optim.AdamW(model.parameters())
-            costs[step] = step_flops(row, model)
-        loss = row.loss(model, batch)
-        loss.backward()
-        if grower:
-            grower.step(loss)
-        if optimizer:
-            for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * rate_share(step / method.steps)
-            optimizer.step()
-            optimizer.zero_grad()
-    seconds = time.perf_counter() - started
+    def __init__(self, row: Row, method: Method, seed: int) -> None:
+        self.row = row
+        self.method = method
+        options = grower_options(row, method, seed) if method.controller else {}
+        torch.manual_seed(seed)
+        self.validation, self.test = map(row.held_out_batches, ("val", "test"))
+        self.training = iter(row.training_batches(method.steps))
+        torch.manual_seed(seed)
+        self.model = row.model(method.width)
+        if method.gromo_width:
+            self.model = for_gromo(row, self.model, method.width)
+        groups = optimizer_groups(row, self.model, method)
+        self.optimizer = torch.optim.AdamW(groups) if groups else None
+        self.rates = [group["lr"] for group in groups]
+        self.gromo_params = count_params(row.model(method.gromo_width)) if method.gromo_width else 0
+        self.step_flops = step_flops(row, self.model)
+        self.flops = 0.0
+        self.seconds = 0.0  # of the CPU, in setting the grower up and in the steps
+        with self.timed():
+            self.grower = Grower(self.model, self.optimizer, self.validation, **options) if options else None
 
-    flops = float(sum(costs[max(first for first in costs if first <= step)] for step in range(method.steps)))
-    if grower:
-        flops *= grower.state.train_flops / grower.state.twin_flops
-        print(grower.report(), flush=True)
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        started = time.process_time()
+        yield
+        self.seconds += time.process_time() - started
+
+    def step(self, number: int) -> None:
+        stages = [self.method.steps * n // 16 for n in range(1, 9)]  # four, and more if gromo finds too few neurons
+        if number in stages and count_params(self.model) < self.gromo_params:
+            with self.timed():
+                grow_with_gromo(self.row, self.model, self.method.gromo_width, max(1, 4 - stages.index(number)))
+            self.optimizer = torch.optim.AdamW(self.model.parameters())
+            self.step_flops = step_flops(self.row, self.model)
+        self.flops += self.step_flops
+        if not (self.optimizer or self.grower):
+            return
+        batch = next(self.training)
+        with self.timed():
+            loss = self.row.loss(self.model, batch)
+            loss.backward()
+            if self.grower:
+                self.grower.step(loss)
+            if self.optimizer:
+                for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+                    group["lr"] = rate * rate_share(number / self.method.steps)
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+
+
+def train(row: Row, method: Method, seed: int) -> Result:
+    loop = Loop(row, method, seed)
+    for number in range(method.steps):
+        loop.step(number)
+    flops = loop.flops
+    if loop.grower:
+        flops *= loop.grower.state.train_flops / loop.grower.state.twin_flops
+        print(loop.grower.report(), flush=True)
+    model = loop.model.eval()
     with torch.no_grad():
-        metrics = {"val": row.measure(model.eval(), validation), "test": row.measure(model, test)}
-    spent = {"flops": flops, "all_flops": flops + measuring_flops, "seconds": seconds}
-    return metrics | spent | {"params": count_params(model)}
+        metrics = {"val": row.measure(model, loop.validation), "test": row.measure(model, loop.test)}
+    return metrics | {"flops": flops, "seconds": loop.seconds, "params": count_params(model)}
+
+
+def time_over_lora(row: Row, seed: int) -> float:
+    """The rates are usual ones, since they hardly change the time."""
+    plain = Method(row.width, row.steps, lr=3e-3)
+    lora = Loop(row, replace(plain, lora_lr=1e-3), seed)
+    plan = Loop(row, replace(plain, controller=TOGETHER), seed)
+    for number in range(row.steps):
+        lora.step(number)
+        plan.step(number)
+    return plan.seconds / lora.seconds
 
 
 class Comparison:
@@ -225,13 +269,13 @@ class Comparison:
 
     def run(self, row: Row, method: Method, seed: int) -> Result:
         named = asdict(method)
-        if method.controller and ":" not in method.controller:
+        if method.controller not in ("", TOGETHER) and ":" not in method.controller:
             named["controller"] = digest(find_checkpoint(method.controller).read_bytes())
         key = json.dumps([row.model.__qualname__, row.fingerprint, seed, named])
         if key not in self.known:
-            with counting_validation() as counts:
-                self.known[key] = train(row, method, seed)
-            self.known[key]["all_flops"] += sum(counts)
+            with counting_validation() if "trained longer" in row.peers else nullcontext([]) as counts:
+                result = train(row, method, seed)
+            self.known[key] = result | {"measuring_flops": sum(counts)}
             write_atomic(self.args.file, json.dumps(self.known, indent=1))
         return self.known[key]
 
@@ -241,13 +285,14 @@ class Comparison:
 
     def at_best_rate(self, row: Row, methods: Sequence[Method], name: str) -> list[Method]:
         """By the mean validation metric, since a high rate can suit one seed and ruin another."""
-        changes: list[dict[str, Any]] = [{name: rate} for rate in RATES[name]]
+        rates = row.lora_rates if name == "lora_lr" else RATES[name]
+        changes: list[dict[str, Any]] = [{name: rate} for rate in rates]
         candidates = [[replace(method, **change) for method in methods] for change in changes]
         return max(candidates, key=lambda tried: fmean(result["val"] for result in self.runs(row, tried)))
 
     def methods(self, row: Row) -> dict[str, list[Result]]:
         """Growth takes the rates that are best without it."""
-        plains = self.at_best_rate(row, [Method(row.width, row.steps)] * len(self.args.seeds[: row.most_seeds]), "lr")
+        plains = self.at_best_rate(row, [Method(row.width, row.steps)] * len(self.args.seeds), "lr")
         if row.tunes_body:
             plains = self.at_best_rate(row, plains, "body_lr")
         plain = plains[0]
@@ -260,14 +305,20 @@ class Comparison:
         def peer(name: str, twin: Result, own: Result) -> Method:
             """It gets what growth took with this seed."""
             if name == "trained longer":
-                return replace(plain, steps=round(row.steps * own["all_flops"] / twin["flops"]))
+                return replace(plain, steps=round(row.steps * (own["flops"] + own["measuring_flops"]) / twin["flops"]))
             if name in ("widened", "gromo"):
                 width = nearest(range(row.width, 8 * row.width), size, round(own["params"]))
                 return replace(plain, width=width) if name == "widened" else replace(plain, gromo_width=width)
             return plain
 
-        results = {"no growth": twins, f"`{self.args.controller}`": grown}
+        results = {"no growth": twins}
+        if row.plan:
+            results[TOGETHER] = self.runs(row, [replace(method, controller=TOGETHER) for method in plains])
+        results[f"`{self.args.controller}`"] = grown
         for name in row.peers if self.args.peers else ():
+            if name == real_rows.LORAS[1]:
+                results[name] = self.runs(row, [replace(method, lora_by_shape=True) for method in plains])
+                continue
             methods = [peer(name, twin, own) for twin, own in zip(twins, grown, strict=True)]
             flag = {"LoRA": "lora_lr", "full fine-tuning": "body_lr"}.get(name, "lr")
             methods = self.at_best_rate(row, methods, flag)
@@ -288,7 +339,7 @@ def table_lines(name: str, row: Row, methods: dict[str, list[Result]], split: st
             ", ".join(f"{result[split]:.{row.digits}f}" for result in results),
             "" if results is twins else str(estimate(*([r[split] for r in side] for side in (results, twins)))),
             f"{mean(results, 'params') - mean(twins, 'params'):,.0f}",
-            ", ".join(f"{mean(results, column) / mean(twins, 'flops'):.1f}" for column in ("flops", "all_flops")),
+            f"{mean(results, 'flops') / mean(twins, 'flops'):.1f}",
             f"{mean(results, 'seconds'):.1f}",
         )
         lines.append(cells)
@@ -305,13 +356,21 @@ def main(args: Args) -> None:
     makers: dict[str, Callable[[], Row]] = {
         "resnet-cifar10": lambda: real_rows.FrozenResNet(*cifar10),
         "distilgpt2": lambda: real_rows.DistilGpt2(args.text or Path()),
+        "vit": lambda: real_rows.FrozenVit(*cifar10),
         "resnet-fashion": lambda: real_rows.FrozenResNet(*fashion),
         "resnet-tuned": lambda: real_rows.TunedResNet(*cifar10),
         "mlp": lambda: real_rows.PixelMlp(*fashion),
         "cnn": lambda: real_rows.Cnn(*cifar10),
         "diabetes": real_rows.Diabetes,
     }
-    rows, comparison = {name: makers[name]() for name in args.rows}, Comparison(args)  # bad data shows at once
+    comparison = Comparison(args)
+    rows = {name: makers[name]() for name in args.rows}  # bad data shows at once
+    if args.timing:
+        for name, row in rows.items():
+            if row.plan:
+                ratios = ", ".join(f"{time_over_lora(row, seed):.2f}" for seed in args.seeds)
+                print(f"{name}: the fixed plan takes {ratios} times LoRA's CPU time", flush=True)
+        return
     head = "Row", "Method", f"By seed ({args.split})", "Gain", "Added parameters", "FLOPs", "Seconds"
     lines: list[Sequence[str]] = [head]
     for name, row in rows.items():

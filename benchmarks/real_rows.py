@@ -18,6 +18,8 @@ from esper_harness.base.files import digest
 from esper_harness.tasks.data.dataset import Data, prepare_data
 from esper_harness.tasks.data.readers import ImageOptions
 
+LORAS = ("LoRA", "LoRA with the seeds' rates")
+
 
 class Row:
     """Classes of images, unless a subclass says otherwise. Torch's random stream draws the weights and the samples."""
@@ -28,8 +30,9 @@ class Row:
     images: int | None = None  # to train on; None is all
     width = 0  # where it can be widened
     peers: tuple[str, ...] = ()
-    most_seeds: int | None = None
+    plan = ""  # the blueprint that the fixed plan plants in all slots at once, on a frozen model
     side, channels = 32, 3
+    lora_rates = (1e-3, 3e-3, 1e-2)
     tunes_body = False  # whether its frozen part trains too, at a rate of its own
 
     def __init__(self, source: str, path: Path | None) -> None:
@@ -74,7 +77,8 @@ class FrozenResNet(Row):
     """An ImageNet ResNet-18 with a new head. It stays in eval mode, since batch statistics ruin it at this size."""
 
     steps, batch_size, images = 128, 32, 1024
-    peers: tuple[str, ...] = ("LoRA", "full fine-tuning")
+    peers: tuple[str, ...] = (*LORAS, "full fine-tuning")
+    plan = "identity.bypass_low_rank_conv"
 
     def model(self, width: int) -> nn.Module:
         model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=len(self.data.classes))
@@ -85,6 +89,36 @@ class FrozenResNet(Row):
 class TunedResNet(FrozenResNet):
     tunes_body = True
     peers = ()
+    plan = ""
+
+
+class FrozenVit(Row):
+    """An ImageNet ViT-B/16 with a new head, on nine patches. Its position embeddings are resized to those."""
+
+    steps, batch_size, images = 64, 16, 1024
+    side = 48
+    held_out = 768
+    lora_rates = (1e-4, 3e-4, 1e-3)  # higher ones ruin it
+    peers = LORAS
+    plan = "identity.bypass_low_rank"
+
+    def model(self, width: int) -> nn.Module:
+        head = {"num_labels": len(self.data.classes), "ignore_mismatched_sizes": True}
+        model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224", **head)
+        model.requires_grad_(False).eval().classifier.requires_grad_(True)
+        return AnySize(model).eval()
+
+    def lora(self, model: nn.Module) -> dict[str, Any]:
+        return {"target_modules": ["q_proj", "v_proj"]}
+
+
+class AnySize(nn.Module):
+    def __init__(self, vit: nn.Module) -> None:
+        super().__init__()
+        self.vit = vit
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.vit(pixels, interpolate_pos_encoding=True).logits
 
 
 class PixelMlp(Row):
@@ -154,8 +188,8 @@ class DistilGpt2(Row):
     steps = 64
     batch_size = 4
     held_out = 128
-    peers = ("LoRA",)
-    most_seeds = 1
+    peers = LORAS
+    plan = "identity.bypass_low_rank"
 
     def __init__(self, text: Path) -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")

@@ -6,7 +6,7 @@ Begin at `epoch_cycle.py`, which calls the others.
 from esper_harness.growth.features import Features
 from esper_harness.growth.generations import has_identity_seeds, observe
 from esper_harness.growth.grown_model import GrownModel
-from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS, IDENTITY_RULES
+from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS, IDENTITY_RULES, with_onward_offers
 from esper_harness.growth.observe_identity import PRICED_FEATURES, rent_of_keeping
 
 __all__ = [
@@ -18,4 +18,5 @@ __all__ = [
     "has_identity_seeds",
     "observe",
     "rent_of_keeping",
+    "with_onward_offers",
 ]

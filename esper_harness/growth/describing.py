@@ -89,6 +89,8 @@ class Describer:
             trainable_share=trainable_params / self.model.host_params,
             prices=(self.prices.rent, self.prices.compute_rent),
             bends=tuple(bends(slot, progress) for slot in self.model.slots),
+            groups=tuple(tuple(map(self.model.slots.index, group)) for group in self.model.groups() if len(group) > 1),
+            unmeasured_epochs=progress.unmeasured_epochs,
         )
 
     def usage(self, progress: Progress) -> Usage:
@@ -140,6 +142,7 @@ class Describer:
                 params=params,
                 bypass=blueprint.bypass,
                 nonlinear=blueprint.nonlinear,
+                onward=name in self.model.onward,
             )
             states.append(state)
         return tuple(states)
@@ -159,10 +162,8 @@ class Describer:
         twin_step_flops = max(self.flops.cost({}).training, 1.0)
 
         offers = dict.fromkeys(self.blueprints, Offer())
-        for (name, blend), params in self.model.sizes[index].items():
-            if blend != "linear":
-                continue
-            after = self.flops.cost(others | {index: Seed(name)})
+        for name, (seeds, params) in self.plantings(index).items():
+            after = self.flops.cost(others | seeds)
             grown = Usage(
                 params=base.params + params,
                 twin_params=usage.twin_params,
@@ -178,6 +179,15 @@ class Describer:
                 params=params,
             )
         return offers
+
+    def plantings(self, index: int) -> dict[str, tuple[dict[int, Seed], int]]:
+        """For each blueprint that has a place in this slot: the seeds that it would plant, and their parameters."""
+        sizes = self.model.sizes[index]
+        found = {name: ({index: Seed(name)}, params) for (name, blend), params in sizes.items() if blend == "linear"}
+        for name, planted in self.model.onward.items():
+            if by_slot := self.model.onward_sizes(index, name):
+                found[name] = dict.fromkeys(by_slot, Seed(planted)), sum(by_slot.values())
+        return found
 
     def legal_actions(self) -> tuple[Action, ...]:
         numbers = {name: number for number, name in enumerate(self.blueprints)}

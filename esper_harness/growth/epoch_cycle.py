@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 import esper_core as core
 from esper_core import BLENDS, Action, Op, SeedSlot, Stage, State, Usage, UserError
+from esper_harness.growth.centring import centre_seeds
 from esper_harness.growth.describing import Describer
 from esper_harness.growth.flops import FlopMeter
-from esper_harness.growth.governor import Governor, batch_statistics
-from esper_harness.growth.grown_model import GrownModel
+from esper_harness.growth.governor import Governor, batch_statistics, looks_wrong
+from esper_harness.growth.grown_model import GrownModel, contribution_of
 from esper_harness.growth.host_calls import muting
 from esper_harness.growth.measuring import Measurement, Measurer, SlotMeasurement
 from esper_harness.growth.metrics import Objective
@@ -115,31 +116,38 @@ class Growth:
         if action.op == Op.GERMINATE:
             self.plant(action.slot, list(self.blueprints)[action.blueprint], BLENDS[action.blend], why)
         elif action.op == Op.CULL:
-            slot.cull("controller", why)
+            for member in self.model.group_of(slot):
+                member.cull("controller", why)
         elif action.op == Op.FOSSILIZE:
-            slot.fossilize(why)
+            for member in self.model.group_of(slot):
+                member.fossilize(why)
         for slot in self.model.slots:
             slot.begin_epoch()
         self.follow_slots()
         self.progress.acted = True
 
-    def plant(self, index: int, name: str, blend: str, why: str) -> SeedSlot:
-        slot = self.model.slots[index]
-        seen = self.measured.slots[index]
-        slot.germinate(name, blend, core.derive_seed(self.seed, index, self.epoch), self.model.neighbour(slot), why)
-        # A branch works in units of its slot's activations, so that one rate suits any host.
-        rms = math.hypot(seen.mean, seen.std)
-        source_rms = seen.source_rms if slot.bypass else rms
-        slot.scales = (1 / source_rms, rms) if min(rms, source_rms) > 1e-6 and rms + source_rms < 1e6 else (1.0, 1.0)
-        for module in slot.modules():
-            if isinstance(module, core.Residual):
-                module.recompute = self.checkpoint_seeds
-        self.starved[slot] = 0
-        return slot
+    def plant(self, index: int, name: str, blend: str, why: str) -> list[SeedSlot]:
+        """One seed, or a group of them for an `Onward` offer."""
+        indices = [index]
+        if name in self.model.onward:
+            indices = list(self.model.onward_sizes(index, name))
+            name = self.model.onward[name]
+        slots = [self.model.slots[i] for i in indices]
+        for i, slot in zip(indices, slots, strict=True):
+            slot.germinate(name, blend, core.derive_seed(self.seed, i, self.epoch), self.model.neighbour(slot), why)
+            slot.group = slots[0].site.place.name if len(slots) > 1 else None
+            for module in slot.modules():
+                if isinstance(module, core.Residual):
+                    module.recompute = self.checkpoint_seeds
+            self.starved[slot] = 0
+        if slots[0].branch:
+            with self.measurer.precision():
+                centre_seeds(self.model, slots, self.measurer.validation, self.objective.loss, self.measurer.group)
+        return slots
 
     def build_in(self, index: int, name: str, blend: str) -> None:
         """Make a seed part of the model before any training, as if it had always been there."""
-        slot = self.plant(index, name, blend, "it is built in")
+        (slot,) = self.plant(index, name, blend, "it is built in")
         slot.state = replace(slot.state, stage=Stage.FOSSILIZED, alpha=1.0)
         self.follow_slots()
         self.governor.take_snapshot()
@@ -226,13 +234,20 @@ class Growth:
 
     # ---------------------------------------------------------------------------------------------- the epoch's end
 
-    def end_epoch(self) -> State:
-        """Measure, let the governor judge the epoch, and move the seeds on."""
+    def is_settled(self) -> bool:
+        """Whether no decision is likely: the host is frozen, and it has seeds, all of them fossils."""
+        stages = {slot.state.stage for slot in self.model.slots if slot.seed is not None}
+        return stages == {Stage.FOSSILIZED} and self.measurer.host_is_frozen()
+
+    def end_epoch(self, settled_interval: int = 1) -> State:
+        """Measure, let the governor judge the epoch, and move the seeds on.
+
+        While the model is settled, it is validated only every `settled_interval` epochs, unless something looks wrong.
+        """
         progress = self.progress
-        ended = self.epoch + 1
-        seen = self.measure(fossils=ended % FOSSIL_EPOCHS == 0 or ended >= self.epochs)
+        seen = self.measure_epoch(settled_interval)
         progress.close_epoch()
-        if cause := self.ruin(seen):
+        if not progress.unmeasured_epochs and (cause := self.ruin(seen)):
             seen = self.roll_back(cause, seen)
         gain = seen.metric - progress.metrics[-1]
         for slot, found in zip(self.model.slots, seen.slots, strict=True):
@@ -246,6 +261,20 @@ class Growth:
         progress.stabilised |= progress.losses[-1] - seen.loss < STABLE_LOSS_FALL * abs(progress.losses[-1])
         self.conclude()
         return self.state
+
+    def measure_epoch(self, settled_interval: int) -> Measurement:
+        progress = self.progress
+        ended = self.epoch + 1
+        if ended < self.epochs and progress.unmeasured_epochs + 1 < settled_interval and self.is_settled():
+            seen = self.measurer.glance(progress, self.measured)
+            if seen.finite and not looks_wrong(seen.train_loss, progress.measured_train_loss):
+                progress.unmeasured_epochs += 1
+                return seen
+        fossils_are_due = ended % FOSSIL_EPOCHS == 0 or ended >= self.epochs or progress.unmeasured_epochs > 0
+        seen = self.measure(fossils_are_due)
+        progress.unmeasured_epochs = 0
+        progress.measured_train_loss = seen.train_loss
+        return seen
 
     def measure(self, fossils: bool = True) -> Measurement:
         return self.measurer.measure(self.progress, fossils)
@@ -273,36 +302,41 @@ class Growth:
         return restored
 
     def cull_harmful(self) -> None:
-        """Remove each seed that harms beyond doubt, the worst first; then all, if the host is better without any.
+        """Remove each group that harms beyond doubt, the worst first; then all, if the host is better without any.
 
         Among several seeds that each help a little, noise alone puts some contributions a little under zero.
         """
         if not self.model.rules.cull_harmful:
             return
-        while True:
-            points, index = min((found.contribution_points or 0.0, i) for i, found in enumerate(self.measured.slots))
-            if not points < -CONTRIBUTION_NOISE / math.sqrt(self.measured.labels):
+        while joined := [group for group in self.model.groups() if group[0].state.alpha > 0]:
+            worst = min(joined, key=contribution_of)
+            if not contribution_of(worst) < -CONTRIBUTION_NOISE / math.sqrt(self.measured.labels):
                 break
-            self.cull_at_the_end([self.model.slots[index]], f"{-points:.2f} points better without it")
-        if joined := [slot for slot in self.model.slots if slot.state.alpha > 0]:
-            with muting(joined):
+            self.cull_at_the_end(worst, f"{-contribution_of(worst):.2f} points better without it")
+        slots = [slot for group in joined for slot in group]
+        if len(joined) > 1:
+            with muting(slots):
                 harm = self.measure().metric - self.measured.metric
-            if harm > 0:
-                self.cull_at_the_end(joined, f"{harm:.2f} points better with no seeds")
+        else:
+            harm = -contribution_of(slots)
+        if harm > 0:
+            self.cull_at_the_end(slots, f"{harm:.2f} points better with no seeds")
 
-    def cull_at_the_end(self, slots: list[SeedSlot], finding: str) -> None:
+    def cull_at_the_end(self, slots: Sequence[SeedSlot], finding: str) -> None:
         for slot in slots:
             slot.cull("harmful", f"at the end the model is {finding}")
         self.measure_again()
 
     def measure_again(self) -> None:
         self.measured = self.measure()._replace(train_loss=self.measured.train_loss)
+        self.progress.unmeasured_epochs = 0
         for slot, found in zip(self.model.slots, self.measured.slots, strict=True):
             slot.state = replace(slot.state, contribution_points=found.contribution_points)
 
     def conclude(self) -> None:
         self.follow_slots()
-        self.governor.accept(self.measured.loss, self.measured.metric)
+        if not self.progress.unmeasured_epochs:  # weights that were not validated are no place to go back to
+            self.governor.accept(self.measured.loss, self.measured.metric)
         self.progress.losses.append(self.measured.loss)
         self.progress.metrics.append(self.measured.metric)
         self.state = self.describe()

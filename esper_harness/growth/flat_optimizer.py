@@ -25,15 +25,23 @@ class Vectors(NamedTuple):
 class FlatOptimizer(torch.optim.Optimizer):
     """Clipping, then AdamW or SGD with Nesterov momentum, all on one vector. It loads torch's optimisers' state.
 
-    A group with no gradient is skipped. A `max_norm` of 0 does not clip.
+    A group with no gradient is skipped. A `max_norm` of 0 does not clip. With a `matrix_factor`, a matrix's rate is its
+    group's times that, over the root of its number of entries.
     """
 
     gradient: Tensor | None = None
 
     def __init__(
-        self, groups: Any, kind: Literal["adamw", "sgd"], max_norm: float, lr: float = 0.0, weight_decay: float = 0.0
+        self,
+        groups: Any,
+        kind: Literal["adamw", "sgd"],
+        max_norm: float,
+        lr: float = 0.0,
+        weight_decay: float = 0.0,
+        matrix_factor: float | None = None,
     ) -> None:
-        super().__init__(groups, {"kind": kind, "max_norm": max_norm, "lr": lr, "weight_decay": weight_decay})
+        defaults = {"kind": kind, "max_norm": max_norm, "lr": lr, "weight_decay": weight_decay}
+        super().__init__(groups, defaults | {"matrix_factor": matrix_factor})
 
     def flatten(self, first: Tensor) -> Tensor:
         """Make the flat tensors, and turn whatever state there is into views of them."""
@@ -90,6 +98,8 @@ class FlatOptimizer(torch.optim.Optimizer):
                 bias_2 = math.sqrt(1 - BETA_2 ** state["step"])
                 gradient.zero_().addcdiv_(mean, square.sqrt().add_(EPS * bias_2), value=-rate * bias_2 / bias_1)
             for weight in moving:
+                if self.defaults["matrix_factor"] and weight.ndim > 1:
+                    pieces[weight].mul_(self.defaults["matrix_factor"] / math.sqrt(weight.numel()))
                 torch.add(pieces[weight], weight, alpha=1 - rate * group["weight_decay"], out=weight)
 
     @torch.no_grad()

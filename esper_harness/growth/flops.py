@@ -2,13 +2,15 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -22,6 +24,7 @@ from esper_harness.growth.host_calls import (
     output_part,
     own_parameters,
     repeat_first,
+    without_cudnn,
 )
 from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
 
@@ -45,13 +48,17 @@ def flop_counter() -> Iterator[FlopCounterMode]:
         aten.convolution_backward: convolution_backward,
         aten.mv: lambda matrix, vector, out_shape: 2 * math.prod(matrix),
     }
-    fused = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
-    torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = False  # type: ignore[assignment]
+    fused = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+        with (
+            without_cudnn(),
+            sdpa_kernel(SDPBackend.MATH),
+            FlopCounterMode(display=False, custom_mapping=formulas) as counter,
+        ):
             yield counter
     finally:
-        torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled = fused
+        torch.backends.mkldnn.enabled = fused
 
 
 class Cost(NamedTuple):
@@ -93,30 +100,109 @@ class HostPass(NamedTuple):
     source_has_gradient: tuple[bool, ...]
 
 
+WEIGHTS = -1  # among the slots' numbers, it stands for the host's trainable weights
+Origins = frozenset[int]  # where a gradient is bound for
+
+
+class PassCount(NamedTuple):
+    """One pass of one sample, with each of its backward FLOPs booked to the origins that it works for."""
+
+    forward: float
+    backward: dict[Origins, float]
+    output_origins: tuple[Origins, ...]  # for each slot, before its own seed
+    source_origins: tuple[Origins, ...]
+
+    def reaching(self, origins: set[int]) -> HostPass:
+        """The pass in which only these need a gradient."""
+        backward = sum(flops for served, flops in self.backward.items() if served & origins)
+        outputs = tuple(bool(own & origins) for own in self.output_origins)
+        sources = tuple(bool(own & origins) for own in self.source_origins)
+        return HostPass(Cost(self.forward, self.forward + backward), outputs, sources)
+
+
+def origins_by_node(roots: Iterable[Node | None], probes: Mapping[Tensor, int]) -> dict[Node | None, Origins]:
+    """For every node of autograd's graph under these, the probes and weights that its gradient goes on to."""
+    origins: dict[Node | None, Origins] = {None: frozenset()}
+    waiting = list(roots)
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in origins:
+            continue
+        following = [other for other, _ in node.next_functions]
+        if unknown := [other for other in following if other not in origins]:
+            waiting += [node, *unknown]
+        elif hasattr(node, "variable"):  # a leaf's
+            origins[node] = frozenset({probes.get(node.variable, WEIGHTS)})
+        else:
+            origins[node] = frozenset().union(*(origins[other] for other in following))
+    return origins
+
+
 class Step(nn.Module):
     """A forward and a backward pass as one call, so that both can run on stand-ins for the host's weights."""
 
-    def __init__(self, host: nn.Module) -> None:
+    def __init__(self, host: nn.Module, sites: Sequence[core.Site], probed: bool) -> None:
         super().__init__()
         self.host = host
+        self.sites = sites
+        self.probed = probed  # whether every slot needs a gradient, as it would with a seed
+        self.probes: dict[Tensor, int] = {}
+        self.outputs: list[Node | None] = [None] * len(sites)
+        self.sources: list[Node | None] = [None] * len(sites)
 
-    def forward(self, inputs: core.Inputs) -> Cost:
-        with flop_counter() as counter:
+    def at_source(self, i: int, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.sources[i] = getattr(core.first_tensor(args, kwargs), "grad_fn", None)
+
+    def at_slot(self, i: int, module: nn.Module, args: Any, output: Any) -> Any:
+        x = core.main_output(output)
+        self.outputs[i] = x.grad_fn
+        if not self.probed:
+            return output
+        probe = x.new_zeros((), requires_grad=True)
+        self.probes[probe] = i
+        return core.with_main_output(output, x + probe)
+
+    def run_host(self, inputs: core.Inputs) -> list[Tensor]:
+        """Sums of its outputs, to go backward from."""
+        with ExitStack() as hooks:
+            for i, site in enumerate(self.sites):
+                place = self.host.get_submodule(site.place.name)
+                hooks.enter_context(place.register_forward_hook(functools.partial(self.at_slot, i)))
+                if site.source is not None:
+                    source, hook = self.host.get_submodule(site.source), functools.partial(self.at_source, i)
+                    hooks.enter_context(source.register_forward_pre_hook(hook, with_kwargs=True))
             output = call_host(self.host, inputs)
-            forward = counter.get_total_flops()
-            logits = output_part(output, "logits")
-            outputs = all_tensors(output if logits is None else logits)
-            torch.autograd.backward([x.float().sum() for x in outputs if x.requires_grad])
-        return Cost(forward / SAMPLES, counter.get_total_flops() / SAMPLES)
+        logits = output_part(output, "logits")
+        return [x.float().sum() for x in all_tensors(output if logits is None else logits) if x.requires_grad]
+
+    def forward(self, inputs: core.Inputs) -> PassCount:
+        backward: dict[Origins, float] = defaultdict(float)
+        with flop_counter() as counter, ExitStack() as hooks:
+            sums = self.run_host(inputs)
+            forward = booked = counter.get_total_flops()
+
+            def book(served: Origins, *gradients: Any) -> None:
+                nonlocal booked
+                backward[served] += (counter.get_total_flops() - booked) / SAMPLES
+                booked = counter.get_total_flops()
+
+            origins = origins_by_node([*(x.grad_fn for x in sums), *self.outputs, *self.sources], self.probes)
+            for node, served in origins.items():
+                if node is not None:
+                    hooks.enter_context(node.register_hook(functools.partial(book, served)))
+            torch.autograd.backward(sums)
+        outputs, sources = (tuple(origins[node] for node in nodes) for nodes in (self.outputs, self.sources))
+        return PassCount(forward / SAMPLES, dict(backward), outputs, sources)
 
 
 class FlopMeter:
-    """The cost of `model` with any seeds. Meters of equal hosts may share `passes`."""
+    """The cost of `model` with any seeds. Meters of equal hosts may share `counts`."""
 
-    def __init__(self, model: GrownModel, example: core.Inputs, passes: dict[Any, HostPass]) -> None:
+    def __init__(self, model: GrownModel, example: core.Inputs, counts: dict[Any, PassCount]) -> None:
         self.model = model
         self.example = repeat_first(example, SAMPLES)
-        self.passes = passes
+        self.counts = counts
+        self.passes: dict[Any, HostPass] = {}
         self.costs: dict[Any, Cost] = {}
         self.parameters = own_parameters(model.host)
         self.trainable = b""
@@ -129,39 +215,23 @@ class FlopMeter:
         return earlier != self.trainable
 
     def host_pass(self, seeded: tuple[int, ...]) -> HostPass:
+        """The host's own cost when the gradient must reach these slots. Two counted passes serve for any slots."""
         key = self.trainable, seeded
         if key not in self.passes:
-            self.passes[key] = self.count_host(seeded)
+            self.passes[key] = self.count_host(probed=bool(seeded)).reaching({WEIGHTS, *seeded})
         return self.passes[key]
 
-    def count_host(self, seeded: tuple[int, ...]) -> HostPass:
-        """The host's own cost when the gradient must reach these slots. No weight's gradient is touched."""
-        host, slots = self.model.host, self.model.slots
-        outputs = [False] * len(slots)
-        sources = [False] * len(slots)
-
-        def at_source(i: int, module: nn.Module, args: Any, kwargs: Any) -> None:
-            sources[i] = getattr(core.first_tensor(args, kwargs), "requires_grad", False)
-
-        def at_slot(i: int, module: nn.Module, args: Any, output: Any) -> Any:
-            x = core.main_output(output)
-            outputs[i] = x.requires_grad
-            return core.with_main_output(output, x + x.new_zeros((), requires_grad=True)) if i in seeded else output
-
-        step = Step(host)
-        device = next(host.parameters()).device
-        stand_ins = {name: p.detach().requires_grad_(p.requires_grad) for name, p in step.named_parameters()}
-        with ExitStack() as hooks, inspecting(host), torch.enable_grad():
-            for i, site in enumerate(slot.site for slot in slots):
-                hooks.enter_context(
-                    host.get_submodule(site.place.name).register_forward_hook(functools.partial(at_slot, i))
-                )
-                if site.source is not None:
-                    source = host.get_submodule(site.source)
-                    hook = functools.partial(at_source, i)
-                    hooks.enter_context(source.register_forward_pre_hook(hook, with_kwargs=True))
-            cost = torch.func.functional_call(step, stand_ins, (map_tensors(lambda x: x.to(device), self.example),))
-        return HostPass(cost, tuple(outputs), tuple(sources))
+    def count_host(self, probed: bool) -> PassCount:
+        """No weight's gradient is touched."""
+        key = self.trainable, probed
+        if key not in self.counts:
+            host = self.model.host
+            step = Step(host, [slot.site for slot in self.model.slots], probed)
+            stand_ins = {name: p.detach().requires_grad_(p.requires_grad) for name, p in step.named_parameters()}
+            example = map_tensors(lambda x: x.to(next(host.parameters()).device), self.example)
+            with inspecting(host), torch.enable_grad():
+                self.counts[key] = torch.func.functional_call(step, stand_ins, (example,))
+        return self.counts[key]
 
     def cost(self, seeds: Mapping[int, Seed]) -> Cost:
         """With these seeds, by slot. With none, the twin's."""

@@ -5,14 +5,14 @@ Blended seeds, `BLUEPRINTS`, incubate and are then faded in. Identity seeds star
 
 __all__ = ["has_identity_seeds", "observe"]
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
-from esper_core import BLUEPRINTS, Blueprints, Branch, Rules, State
+from esper_core import BLUEPRINTS, Blueprints, Branch, Onward, Rules, State
 from esper_harness.growth import observe_blended, observe_identity
 from esper_harness.growth.features import Features, Observe
-from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS, IDENTITY_RULES
+from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS, IDENTITY_RULES, with_onward_offers
 from esper_harness.growth.seed_training import SEED_LR, SeedRate
 
 KNOWN_BLUEPRINTS: Blueprints = MappingProxyType({**BLUEPRINTS, **IDENTITY_BLUEPRINTS})
@@ -26,8 +26,9 @@ class Generation:
     observe: Observe
     op_prior: tuple[float, ...]  # an untrained agent's logits of WAIT, GERMINATE, CULL and FOSSILIZE
     seed_lr: SeedRate  # None takes the host's rate, where that suits
-    most_slots: int  # that are picked for a model which names none
+    most_slots: int  # the blocks that get one, in a model which names none
     slots_at_stage_ends: bool  # in a plain model; otherwise after its repeated blocks
+    pairs_slots: bool = False  # a pre-norm block gets a second slot, where a seed changes what its attention sees
 
 
 BLENDED = Generation(
@@ -50,6 +51,8 @@ IDENTITY = Generation(
     most_slots=8,
     slots_at_stage_ends=False,
 )
+# With `Onward` offers one decision fills any number of slots.
+TOGETHER = replace(IDENTITY, most_slots=24, pairs_slots=True)
 # A table with both needs the blended seeds' gates and features.
 MIXED = replace(IDENTITY, name="mixed", rules=BLENDED.rules, observe=BLENDED.observe, op_prior=BLENDED.op_prior)
 
@@ -58,7 +61,9 @@ def generation_of(blueprints: Blueprints) -> Generation:
     is_identity = [isinstance(blueprint, Branch) for blueprint in blueprints.values()]
     if not any(is_identity):
         return BLENDED
-    return IDENTITY if all(is_identity) else MIXED
+    if not all(is_identity):
+        return MIXED
+    return TOGETHER if any(isinstance(blueprint, Onward) for blueprint in blueprints.values()) else IDENTITY
 
 
 def generation_in(state: State) -> Generation:
@@ -69,9 +74,10 @@ def generation_in(state: State) -> Generation:
     return BLENDED if all(is_blended) else MIXED
 
 
-def table_with(names: Iterable[str]) -> Blueprints:
+def table_with(names: Collection[str]) -> Blueprints:
     """Esper's own table for a controller that knows these blueprints."""
-    return IDENTITY_BLUEPRINTS if set(names) <= IDENTITY_BLUEPRINTS.keys() else BLUEPRINTS
+    tables = IDENTITY_BLUEPRINTS, with_onward_offers(IDENTITY_BLUEPRINTS)
+    return next((table for table in tables if set(names) <= table.keys()), BLUEPRINTS)
 
 
 def has_identity_seeds(state: State) -> bool:

@@ -17,6 +17,11 @@ MIN_HISTORY = 3
 # "Far above" is this many times the worst recent loss, and this much more than it.
 LOSS_FACTOR, LOSS_MARGIN = 3.0, 0.5
 EARLY_LOSS_FACTOR, EARLY_LOSS_MARGIN = 5.0, 2.0  # with a shorter history, when a loss may still rise and recover
+TRAIN_LOSS_RISE = 0.5  # a training loss that has risen by this share calls for a validation
+
+
+def looks_wrong(train_loss: float, earlier: float) -> bool:
+    return not train_loss - earlier <= TRAIN_LOSS_RISE * abs(earlier)
 
 
 class Governor:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -17,22 +17,25 @@ from esper_core import (
     Blueprints,
     Inputs,
     LossFunction,
+    Onward,
     Rules,
     SeedSlot,
     SlotState,
     Stage,
     UserError,
     evaluating,
-    first_tensor,
     from_record,
     main_output,
     random_stream,
     to_record,
 )
+from esper_harness.growth.generations import generation_of
 from esper_harness.growth.host_calls import call_host, cross_entropy, muting, own_parameters, slots_of, unpack
-from esper_harness.growth.tracing import probe
+from esper_harness.growth.tracing import Call, probe, trace
 
 __all__ = ["GrownModel"]
+
+Group = tuple[SeedSlot, ...]  # in the order in which they run
 
 
 class Seed(NamedTuple):
@@ -41,13 +44,18 @@ class Seed(NamedTuple):
     joined: bool = True  # False while it incubates, when no gradient flows back through it
 
 
-def activation_statistics(grid: Tensor, source: Tensor | None) -> Tensor:
-    """The mean, the standard deviation, the share of dead channels, and the source's RMS."""
+def contribution_of(slots: Iterable[SeedSlot]) -> float:
+    """A group's: its members hold shares of it."""
+    return sum(slot.state.contribution_points or 0.0 for slot in slots)
+
+
+def activation_statistics(grid: Tensor) -> Tensor:
+    """The mean, the standard deviation and the share of dead channels."""
     rows = grid[:32].flatten(0, -2).float()
     mean = rows.mean()
     std = (rows - mean).square().mean().sqrt()
     dead = ((rows - rows[0]).abs().sum(0) == 0).float().mean()
-    return torch.stack([mean, std, dead, std if source is None else source.float().square().mean().sqrt()])
+    return torch.stack([mean, std, dead])
 
 
 class GrownModel(nn.Module):
@@ -63,13 +71,16 @@ class GrownModel(nn.Module):
         example: Inputs,
         blueprints: Blueprints = BLUEPRINTS,
         rules: Rules | None = None,
+        *,
+        calls: Sequence[Call] | None = None,  # the host's trace, if the caller has one
     ) -> None:
         super().__init__()
         self.host = host
         self.rules = rules or Rules()
         self.host_params = sum(p.numel() for p in own_parameters(host))
         grown = {slot.site.place.name: slot for slot in slots_of(host) if slot.seed is not None}
-        sites = probe(host, [*slots, *(name for name in grown if name not in slots)], example)
+        names = [*slots, *(name for name in grown if name not in slots)]
+        sites = probe(host, names, calls or trace(host, example), generation_of(blueprints).pairs_slots)
         for slot in slots_of(host):
             slot.remove_from(host)
         self.slots = [grown.get(site.place.name) or SeedSlot(site, blueprints, self.rules) for site in sites]
@@ -80,6 +91,7 @@ class GrownModel(nn.Module):
             if slot.state.blueprint not in (None, *slot.blueprints):
                 raise UserError(f"the host has a {slot.state.blueprint} seed, which is not in the blueprint table")
         self.sizes = [{seed: size for seed, size in s.offers().items() if seed[0] in blueprints} for s in self.slots]
+        self.onward = {name: b.of for name, b in blueprints.items() if isinstance(b, Onward)}
         self.register_load_state_dict_pre_hook(migrate_version_1)
 
     def forward(self, x: Any = None, *more: Any, **keywords: Any) -> Any:
@@ -110,33 +122,47 @@ class GrownModel(nn.Module):
             if slot.state.blueprint and (slot.state.alpha > 0 or slot.incubating)
         }
 
+    def groups(self) -> list[Group]:
+        """The seeds that were planted together, and each other seed by itself."""
+        groups: dict[str, Group] = {}
+        for slot in (slot for slot in self.slots if slot.seed is not None):
+            name = slot.group or slot.site.place.name
+            groups[name] = (*groups.get(name, ()), slot)
+        return list(groups.values())
+
+    def group_of(self, slot: SeedSlot) -> Group:
+        return next(group for group in self.groups() if slot in group)
+
+    def onward_sizes(self, index: int, name: str) -> dict[int, int]:
+        """The parameters that an `Onward` offer would add in each slot, if this one were free."""
+        seed = self.onward[name], "linear"
+        if seed not in self.sizes[index]:
+            return {}
+        later = [i for i in range(index + 1, len(self.slots)) if self.slots[i].state.stage == Stage.DORMANT]
+        return {i: self.sizes[i][seed] for i in (index, *later) if seed in self.sizes[i]}
+
     def fitting(self, index: int) -> list[tuple[str, str]]:
         """G0: the blueprints and blends that this slot can take now."""
+        if self.slots[index].state.stage != Stage.DORMANT:
+            return []
+        onward = {name: self.onward_sizes(index, name) for name in self.onward}
+        sizes = self.sizes[index] | {(name, "linear"): sum(own.values()) for name, own in onward.items() if own}
         room = self.room
-        dormant = self.slots[index].state.stage == Stage.DORMANT
-        return [seed for seed, params in self.sizes[index].items() if dormant and params <= room]
+        return [seed for seed, params in sizes.items() if params <= room]
 
     def watch(self, inputs: Inputs) -> tuple[Any, Tensor]:
         """One forward pass: its output, and `activation_statistics` of what the host handed each slot."""
-        sources: dict[SeedSlot, Tensor | None] = {}
         statistics: dict[SeedSlot, Tensor] = {}
 
-        def note_source(slot: SeedSlot, module: nn.Module, args: Any, kwargs: Any) -> None:
-            sources[slot] = first_tensor(args, kwargs)
-
         def note(slot: SeedSlot, module: nn.Module, args: Any, output: Any) -> None:
-            statistics[slot] = activation_statistics(slot.site.layout.to_grid(main_output(output)), sources.get(slot))
+            statistics[slot] = activation_statistics(slot.site.layout.to_grid(main_output(output)))
 
         with ExitStack() as hooks:
             for slot in self.slots:
                 place = self.host.get_submodule(slot.site.place.name)
                 hooks.enter_context(place.register_forward_hook(functools.partial(note, slot), prepend=True))
-                if slot.site.source is not None and slot.may_bypass:
-                    source = self.host.get_submodule(slot.site.source)
-                    hook = functools.partial(note_source, slot)
-                    hooks.enter_context(source.register_forward_pre_hook(hook, with_kwargs=True))
             output = call_host(self.host, inputs)
-        unreached = torch.zeros(4, device=next(self.host.parameters()).device)
+        unreached = torch.zeros(3, device=next(self.host.parameters()).device)
         return output, torch.stack([statistics.get(slot, unreached).to(unreached.device) for slot in self.slots])
 
     @torch.no_grad()
@@ -187,7 +213,7 @@ def migrate_version_1(model: GrownModel, state_dict: dict[str, Any], prefix: str
         state = saved["state"] | {key: Stage[saved["state"][key]] for key in ("stage", "previous_stage")}
         empty.append(None if state["blueprint"] else state)
         if state["blueprint"]:
-            state_dict[new + RECORD] = to_record(slot.describe() | saved | {"state": state})
+            state_dict[new + RECORD] = to_record(slot.describe() | saved | {"state": state, "centred": False})
         for key in [key for key in state_dict if key.startswith(old)]:
             state_dict[new + key.removeprefix(old)] = state_dict.pop(key)
     state_dict[prefix + "_extra_state"] = to_record(empty)

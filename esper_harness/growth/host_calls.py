@@ -103,3 +103,14 @@ def inspecting(host: nn.Module) -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """For a backward pass in eval mode, which cuDNN refuses through an RNN."""
+    enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled

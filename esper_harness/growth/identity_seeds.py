@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from esper_core import Branch, Layout, Rules, Site
+from esper_core import Branch, Layout, Onward, Rules, Site
 
-__all__ = ["IDENTITY_BLUEPRINTS", "IDENTITY_RULES"]
+__all__ = ["IDENTITY_BLUEPRINTS", "IDENTITY_RULES", "with_onward_offers"]
 
 RANK = 8
 POOLED_SIDE = 4  # a map that feeds a vector keeps this many positions along each side
@@ -95,7 +95,8 @@ Hidden = Callable[[Layout, Site], tuple[nn.Module, int]]
 
 
 def low_rank(source: Layout, site: Site) -> tuple[nn.Module, int]:
-    return nn.Linear(source.width, RANK, bias=False), RANK
+    rank = RANK // 2 if site.paired else RANK
+    return nn.Linear(source.width, rank, bias=False), rank
 
 
 def low_rank_conv(source: Layout, site: Site) -> tuple[nn.Module, int]:
@@ -179,3 +180,13 @@ IDENTITY_BLUEPRINTS: Mapping[str, Branch] = MappingProxyType(
         "identity.bypass_conv": branch(conv, source_has_neighbours, "conv", 3, bypass=True),
     }
 )
+
+
+def with_onward_offers(blueprints: Mapping[str, Branch]) -> dict[str, Branch]:
+    """The table, and after it `NAME_onward` for each blueprint: the offer to plant it in a slot and all later ones."""
+    singles = {name: blueprint for name, blueprint in blueprints.items() if not isinstance(blueprint, Onward)}
+    offers = {
+        f"{name}_onward": Onward(b.build, b.fits, b.kind, b.receptive_field, b.bypass, b.nonlinear, of=name)
+        for name, b in singles.items()
+    }
+    return singles | offers

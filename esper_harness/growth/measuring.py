@@ -14,7 +14,8 @@ import esper_core as core
 from esper_core import SeedSlot, Stage
 from esper_harness.growth.flops import FlopMeter
 from esper_harness.growth.governor import Governor
-from esper_harness.growth.grown_model import GrownModel
+from esper_harness.growth.grown_model import Group, GrownModel
+from esper_harness.growth.host_calls import muting
 from esper_harness.growth.metrics import Objective
 from esper_harness.growth.progress import HOST, Progress
 from esper_harness.growth.validation_passes import Validation, Validator
@@ -26,9 +27,8 @@ class SlotMeasurement(NamedTuple):
     mean: float  # the first three are of the host's activations there
     std: float
     dead_share: float
-    source_rms: float
     gradient_rms: float  # the seed's
-    contribution_points: float | None
+    contribution_points: float | None  # in a group, an equal share of the group's
 
 
 class Measurement(NamedTuple):
@@ -76,26 +76,29 @@ class Measurer:
         self.group = group
         self.autocast = autocast
         self.validator = Validator(model, objective.tally)
+        self.bare_validator = Validator(model, objective.tally)  # it goes on keeping what the host gives with no seeds
 
     def measure(self, progress: Progress, fossils: bool = True) -> Measurement:
         """It costs one device sync, and a few more where restarts have to be tried."""
         slots = self.model.slots
-        joined = [slot for slot in slots if slot.state.alpha > 0 and not slot.muted]
-        judged = [slot for slot in joined if fossils or slot.state.stage != Stage.FOSSILIZED]
-        found = self.fetch(progress, self.validate(judged))
+        joined = [group for group in self.model.groups() if group[0].state.alpha > 0 and not group[0].muted]
+        judged = [group for group in joined if fossils or group[0].state.stage != Stage.FOSSILIZED]
+        with self.precision():
+            found = self.fetch(progress, self.validate(joined, judged))
 
         tally, *tallies_without = found["tallies"]
         loss = self.objective.mean_loss(tally)
         start_loss = progress.losses[0] if progress.losses else loss
         metric = self.objective.points(tally, start_loss)
-        contributions = {slot: slot.state.contribution_points for slot in joined}
-        for slot, without in zip(judged, tallies_without, strict=True):
-            contributions[slot] = metric - self.objective.points(without, start_loss)
+        contributions = {slot: slot.state.contribution_points for group in joined for slot in group}
+        for group, without in zip(judged, tallies_without, strict=True):
+            contribution = metric - self.objective.points(without, start_loss)
+            contributions |= dict.fromkeys(group, contribution / len(group))
 
         by_slot = []
         for slot, activations, gradient_rms in zip(slots, found["activations"], found["seed_rms"], strict=True):
-            mean, std, dead_share, source_rms = activations
-            by_slot.append(SlotMeasurement(mean, std, dead_share, source_rms, gradient_rms, contributions.get(slot)))
+            mean, std, dead_share = activations
+            by_slot.append(SlotMeasurement(mean, std, dead_share, gradient_rms, contributions.get(slot)))
         ranks = 1 if self.group is None else dist.get_world_size(self.group)
         return Measurement(
             loss=loss,
@@ -107,12 +110,38 @@ class Measurer:
             slots=tuple(by_slot),
         )
 
-    def validate(self, judged: Sequence[SeedSlot]) -> Validation:
-        precision: AbstractContextManager[Any] = nullcontext()
-        if self.autocast is not None:
-            precision = torch.autocast(self.model.device.type, self.autocast, cache_enabled=False)
-        with precision:
+    def precision(self) -> AbstractContextManager[Any]:
+        if self.autocast is None:
+            return nullcontext()
+        return torch.autocast(self.model.device.type, self.autocast, cache_enabled=False)
+
+    def validate(self, joined: Sequence[Group], judged: Sequence[Group]) -> Validation:
+        if not joined:
+            fixed = not any(self.flops.trainable)
+            return self.bare_validator.validate(self.validation, [], self.last_frozen_slot(), fixed)
+        if len(joined) > 1 or not judged or not self.host_is_frozen():
             return self.validator.validate(self.validation, judged, self.last_frozen_slot())
+        # Without its only group the model is the frozen host, of which nearly all is known.
+        whole = self.validator.validate(self.validation, [], self.last_frozen_slot())
+        with muting(joined[0]):
+            bare = self.validate([], [])
+        return Validation(torch.cat([whole.tallies, bare.tallies]), whole.activations)
+
+    def glance(self, progress: Progress, earlier: Measurement) -> Measurement:
+        """Only the training's loss and whether the weights are finite. The rest stays as it was measured earlier."""
+        zero = torch.zeros((), device=self.model.device)
+        tensors = {"train_loss": progress.train_loss(zero), "weights_sum": self.governor.weights_sum()}
+        found = to_lists(tensors, zero.device, self.group)
+        return earlier._replace(train_loss=found["train_loss"], finite=math.isfinite(found["weights_sum"]))
+
+    def host_is_frozen(self) -> bool:
+        """As far as its last slot. A head may train."""
+        return not any(self.flops.host_pass(()).output_has_gradient)
+
+    def forget(self) -> None:
+        """Let go of the activations that were kept."""
+        self.validator.kept = []
+        self.bare_validator.kept = []
 
     def fetch(self, progress: Progress, seen: Validation) -> dict[str, Any]:
         zero = torch.zeros((), device=self.model.device)
@@ -131,7 +160,7 @@ class Measurer:
         """The last slot up to which nothing trains."""
         last = None
         for slot, trains in zip(self.model.slots, self.flops.host_pass(()).output_has_gradient, strict=True):
-            if trains or slot.state.alpha > 0:
+            if trains or (slot.state.alpha > 0 and not slot.muted):
                 break
             last = slot
         return last

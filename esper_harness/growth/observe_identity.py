@@ -32,7 +32,9 @@ def observe(state: State) -> Features:
 
 def rent_of_keeping(state: State, slot: int) -> float:
     """The points that a cull would save. An identity seed's own blueprint is offered in its slot at that rent."""
-    return next((b.rent_points[slot] for b in state.blueprints if b.name == state.slots[slot].blueprint), 0.0)
+    members = next((group for group in state.groups if slot in group), (slot,))
+    own = next((b for b in state.blueprints if b.name == state.slots[slot].blueprint), None)
+    return sum(own.rent_points[member] for member in members) if own else 0.0
 
 
 def on_log_scale(x: float, low: float, high: float) -> float:

@@ -28,6 +28,8 @@ class Progress:
     samples: float = 0.0
     train_flops: float = 0.0
     twin_flops: float = 0.0
+    unmeasured_epochs: int = 0  # since the last validation
+    measured_train_loss: float = 0.0  # of the epoch before that validation
     # The rest is of the epoch in hand.
     epoch_steps: int = 0
     passes: int = 0  # backward passes since the last step

@@ -1,5 +1,6 @@
 """Where seeds are trained. Their optimisers take their gradients after each backward pass, and apply them."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -17,6 +18,10 @@ __all__: list[str] = []
 
 SeedRate = float | Literal["host"] | None
 SEED_LR = 3e-3
+# At the default `seed_lr`, a centred seed's matrix has this rate over the root of its entries. Adam moves each entry by
+# about its rate, so every matrix then moves equally far.
+# One rate for all would starve small seeds, and harm wide ones.
+MATRIX_RATE = 0.2
 SEED_MAX_GRAD_NORM = 1.0
 # The peak rates at which the host's own kind of optimiser also suits a seed from `BLUEPRINTS`.
 SOUND_RATES = ((SGD, 0.01, 1.0), (Adam, SEED_LR, 0.1))
@@ -80,6 +85,10 @@ class SeedTrainer:
     def make_optimizer(self, slot: SeedSlot) -> FlatOptimizer:
         # The gate's gradients start later than the seed's, and a group counts its steps together.
         groups = [{"params": list(module.parameters())} for module in (slot.seed, slot.gate) if module is not None]
+        if slot.centre is not None and self.seed_lr != "host":
+            sharing = 2 if slot.site.paired else 1  # a block's two seeds count as one, with the entries of both
+            factor = MATRIX_RATE / SEED_LR / math.sqrt(sharing)
+            return FlatOptimizer(groups, "adamw", SEED_MAX_GRAD_NORM, matrix_factor=factor)
         host = self.host_optimizer
         host_is_sgd = isinstance(host, SGD) or (isinstance(host, FlatOptimizer) and host.defaults["kind"] == "sgd")
         return FlatOptimizer(groups, "sgd" if self.seed_lr == "host" and host_is_sgd else "adamw", SEED_MAX_GRAD_NORM)

@@ -198,25 +198,42 @@ def describe_place(name: str, depth: float, layout: Layout, block: Sequence[nn.M
     )
 
 
-def probe(host: nn.Module, names: Sequence[str], example: Inputs) -> list[Site]:
-    """The site of each named module, in the order in which they run."""
-    calls = trace(host, example)
+def opening_norm(block: Call, calls: Sequence[Call]) -> Call | None:
+    """In a pre-norm transformer block, the norm through which its attention reads the block's input."""
+    inside = (c for c in calls if block.started < c.started < block.finished and count_params(c.module))
+    first = min(inside, key=lambda c: c.finished, default=None)
+    if first is None or block.input is None or block.input.ndim != 3 or first.input is not block.input:
+        return None
+    is_norm = isinstance(first.module, nn.LayerNorm) or type(first.module).__name__.endswith(("RMSNorm", "LayerNorm"))
+    return first if is_norm else None
+
+
+def paired_names(names: Sequence[str], calls: Sequence[Call]) -> set[str]:
+    """The blocks among these whose opening norm is among them too, and those norms."""
+    norms = {call.name: opening_norm(call, calls) for call in calls if call.name in names}
+    return {name for block, norm in norms.items() if norm and norm.name in names for name in (block, norm.name)}
+
+
+def probe(host: nn.Module, names: Sequence[str], calls: Sequence[Call], pairs: bool = False) -> list[Site]:
+    """The site of each named module, in the order in which they run. With `pairs`, some may be `Site.paired`."""
     modules = own_modules(host)
     check_slot_names(names, slot_problems(host, calls))
     masked = may_use_masks(calls)
     causal = calls[-1].input is None or calls[-1].input.ndim < 4
     channels_last = any(p.ndim == 4 and p.stride(3) != 1 for p in host.parameters())
+    paired = paired_names(names, calls) if pairs else set()
     sites: list[Site] = []
     since = -1
     for call in (call for call in calls if call.name in names):
         layout = output_layout(call, calls)
-        source = find_source(call, since, calls)
+        source = call if call.name in paired else find_source(call, since, calls)
         block = [c.module for c in calls if since < c.finished <= call.finished]
         place = describe_place(call.name, len(sites) / max(1, len(names) - 1), layout, block)
         holder = find_holder(call, calls, modules)
         source_layout = input_layout(source, calls) if source else None
-        sites.append(
-            Site(place, layout, holder, source.name if source else None, source_layout, channels_last, masked, causal)
+        site = Site(
+            place, layout, holder, source.name if source else None, source_layout, channels_last, masked, causal
         )
+        sites.append(replace(site, paired=call.name in paired))
         since = call.finished
     return sites

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 import esper_core as core
 from esper_core import SeedSlot, UserError
-from esper_harness.growth.grown_model import GrownModel
-from esper_harness.growth.host_calls import all_tensors, call_host, muting, own_modules, unpack
+from esper_harness.growth.grown_model import Group, GrownModel
+from esper_harness.growth.host_calls import all_tensors, call_host, muting, own_modules, own_parameters, unpack
 from esper_harness.growth.tracing import is_activation
 
 __all__: list[str] = []
@@ -26,8 +26,8 @@ FILLER = 0.5  # a valid probability and index, so that a host which uses it trip
 
 
 class Validation(NamedTuple):
-    tallies: Tensor  # summed over the batches: with all seeds, and then without each judged one
-    activations: Tensor  # [slots, 4], of the first batch, from `GrownModel.watch`
+    tallies: Tensor  # summed over the batches: with all seeds, and then without each judged group
+    activations: Tensor  # [slots, 3], of the first batch, from `GrownModel.watch`
 
 
 class Restart(NamedTuple):
@@ -46,6 +46,17 @@ class MainPass(NamedTuple):
     output: Any
     restarts: dict[SeedSlot, Restart]
     activations: Tensor | None  # for the first batch
+
+
+class Unchanging(NamedTuple):
+    """The last validation of a host in which nothing trains."""
+
+    batches: list[core.Batch]
+    tallies: list[Tensor]  # for each batch
+
+    def holds_for(self, batches: core.Batches, first_tally: Tensor) -> bool:
+        same_batches = isinstance(batches, list | tuple) and list(map(id, batches)) == list(map(id, self.batches))
+        return same_batches and torch.equal(first_tally, self.tallies[0].to(first_tally))
 
 
 def is_plain(output: Any) -> bool:
@@ -72,7 +83,7 @@ def is_same(a: Restart, b: Restart) -> bool:
 
 
 def trains(restart: Restart) -> bool:
-    return any(p.requires_grad for module in (*restart.skipped, restart.module) for p in module.parameters())
+    return any(p.requires_grad for module in (*restart.skipped, restart.module) for p in own_parameters(module))
 
 
 @functools.lru_cache(maxsize=64)  # a parametrized layer has a class of its own, which holds on to the layer
@@ -133,6 +144,7 @@ class Validator:
         self.parts = [module for name, module in modules.items() if name and name.rpartition(".")[0] in above]
         self.kept: list[tuple[core.Batch, Restart]] = []  # where each batch leaves the frozen part
         self.may_keep = True
+        self.unchanging: Unchanging | None = None
 
     def is_link(self, slot: SeedSlot) -> bool:
         """Whether the host is a plain chain, and the slot's module a link of it. A restart there needs no trial."""
@@ -161,15 +173,16 @@ class Validator:
                 hooks.enter_context(place.register_forward_hook(functools.partial(note_slot, slot), prepend=True))
             yield restarts
 
-    def without(self, slot: SeedSlot, restart: Restart, inputs: core.Inputs, right: dict[SeedSlot, bool]) -> Any:
-        """The host's output without this slot's seed. `right` says where a restart is; a slot not in it is tried."""
+    def without(self, group: Group, restart: Restart, inputs: core.Inputs, right: dict[SeedSlot, bool]) -> Any:
+        """The host's output without these seeds. `right` says where a restart is; a slot not in it is tried."""
         host = self.model.host
-        if right.get(slot):
-            return run_from(restart, host, inputs)
-        tried = [] if slot in right else try_from(restart, host, inputs)
-        with muting([slot]):
+        first = group[0]
+        with muting(group):
+            if right.get(first):
+                return run_from(restart, host, inputs)
+            tried = [] if first in right else try_from(restart, host, inputs)
             output = call_host(host, inputs)
-        right[slot] = agree(tried, output)
+        right[first] = agree(tried, output)
         return output
 
     def main_passes(
@@ -226,23 +239,41 @@ class Validator:
             self.kept.append((batch, restart))
 
     @torch.no_grad()
-    def validate(self, batches: core.Batches, judged: Sequence[SeedSlot], frozen: SeedSlot | None) -> Validation:
-        """Sum the tally in eval mode, also without each `judged` seed. Nothing trains up to the slot `frozen`."""
-        device = next(self.model.host.parameters()).device
+    def validate(
+        self, batches: core.Batches, judged: Sequence[Group], frozen: SeedSlot | None, fixed: bool = False
+    ) -> Validation:
+        """Sum the tally in eval mode, also without each `judged` group.
+
+        Nothing trains up to the slot `frozen`. If the model is `fixed`, nothing trains at all, and where the first
+        batch gives what it gave the last time, so do the others.
+        """
+        is_list = isinstance(batches, list | tuple)
+        few = isinstance(batches, list | tuple) and len(batches) < MIN_BATCHES
+        groups = {group[0]: group for group in judged}
+        right = {slot: self.is_link(slot) for slot in groups if few or self.is_link(slot)}
+        earlier, self.unchanging = self.unchanging, None
         activations = None
         sums: list[Tensor] = []
-        few = isinstance(batches, list | tuple) and len(batches) < MIN_BATCHES
-        right = {slot: self.is_link(slot) for slot in judged if few or self.is_link(slot)}
-        with core.evaluating(self.model), core.random_stream(0, device), torch.compiler.set_stance("force_eager"):
-            for seen in self.main_passes(batches, judged, None if few else frozen):
-                activations = activations if sums else seen.activations
+        with (
+            core.evaluating(self.model),
+            core.random_stream(0, self.model.device),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            for seen in self.main_passes(batches, list(groups), None if few or fixed else frozen):
                 # A slot that this batch never reached made no difference to it.
-                rows = dict.fromkeys([None, *judged], self.tally(seen.output, seen.labels))
+                rows = dict.fromkeys([None, *groups], self.tally(seen.output, seen.labels))
                 for slot in reversed(seen.restarts):  # the last first, so that what a skipped module stores is right
-                    if slot in judged:
-                        output = self.without(slot, seen.restarts[slot], seen.inputs, right)
+                    if slot in groups:
+                        output = self.without(groups[slot], seen.restarts[slot], seen.inputs, right)
                         rows[slot] = self.tally(output, seen.labels)
                 sums.append(torch.stack(list(rows.values())))
+                if len(sums) == 1:
+                    activations = seen.activations
+                    if fixed and earlier and earlier.holds_for(batches, sums[0]):
+                        sums = earlier.tallies
+                        break
         if activations is None:
             raise UserError("the validation batches are empty; pass a list or a DataLoader, which can be read again")
+        if fixed and is_list:
+            self.unchanging = Unchanging(list(batches), sums)
         return Validation(torch.stack(sums).sum(0), activations)

@@ -18,22 +18,24 @@ import esper_core as core
 from esper_core import BLUEPRINTS, WAIT, Action, State, UserError
 from esper_harness.base.errors import describe
 from esper_harness.growth.epoch_cycle import Growth
-from esper_harness.growth.generations import IDENTITY, KNOWN_BLUEPRINTS, generation_of
+from esper_harness.growth.generations import KNOWN_BLUEPRINTS, generation_of
 from esper_harness.growth.grown_model import GrownModel
 from esper_harness.growth.host_calls import all_tensors, output_part, own_parameters, repeat_first, unpack
+from esper_harness.growth.identity_seeds import IDENTITY_RULES
 from esper_harness.growth.metrics import Metric, Objective, choose_objective
 from esper_harness.growth.progress import Progress
 from esper_harness.growth.seed_training import SeedRate
+from esper_harness.growth.tracing import trace
 from esper_harness.own_loop.averages import Mirrors
 from esper_harness.own_loop.optimizer_following import OptimizerFollower, inner_optimizer
 from esper_harness.own_loop.report import write_report
 from esper_harness.own_loop.slot_picking import check_batch_first, pick_slots
-from esper_harness.own_loop.subsampling import draw_sample, sample_size
+from esper_harness.own_loop.subsampling import draw_sample
 from esper_harness.own_loop.wrappers import unwrap
 
 __all__ = ["Grower"]
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 DECISIONS = 16  # with `steps`, unless `epochs` says otherwise
 
 
@@ -56,6 +58,11 @@ def check_amounts(rent: Any, compute_rent: Any, seed_lr: Any) -> None:
             raise UserError(f"{name} must be a finite number, not {price!r}")
     if seed_lr not in (None, "host") and not (is_finite(seed_lr) and seed_lr > 0):
         raise UserError(f"seed_lr must be a finite number, above 0, not {seed_lr!r}")
+
+
+def trainable_share(host: nn.Module) -> float:
+    weights = own_parameters(host)
+    return sum(p.numel() for p in weights if p.requires_grad) / sum(p.numel() for p in weights)
 
 
 def first_batch(validation: core.Batches) -> core.Batch:
@@ -143,7 +150,7 @@ class Grower:
         batch = first_batch(validation)
         host, prefix, self.group = unwrap(host)
         optimizer = inner_optimizer(optimizer)
-        frozen = not any(p.requires_grad for p in own_parameters(host))
+        frozen = trainable_share(host) == 0
         if optimizer is None and (not frozen or seed_lr == "host"):
             raise UserError(
                 "optimizer=None is for a wholly frozen host, after requires_grad_(False), and its own seed_lr"
@@ -155,18 +162,20 @@ class Grower:
         epochs = epochs or min(DECISIONS, steps or 1)
 
         self.example = repeat_first(unpack(batch, device)[0], 1)
+        self.settled_interval = 1
         if steps or validation_samples:
             with core.random_stream(0):
-                size = validation_samples or sample_size(batch, (steps or 0) / epochs)
-                validation = draw_sample(validation, size)
+                sample = draw_sample(validation, validation_samples, steps, epochs, trainable_share(host) < 0.5)
+            validation, self.settled_interval = sample
         objective = checked_objective(host, validation, loss_function, metric)
-        if steps or validation_samples or generation is IDENTITY:  # the first release let it pass
-            check_batch_first(host, self.example)
+        calls = trace(host, self.example)
+        if steps or validation_samples or generation.rules == IDENTITY_RULES:  # the first release let it pass
+            check_batch_first(calls)
         names = [name.removeprefix(prefix) for name in ([slots] if isinstance(slots, str) else slots)]
-        names = names or pick_slots(host, self.example, generation)
+        names = names or pick_slots(host, calls, generation)
 
         self.growth = Growth(
-            GrownModel(host, names, self.example, blueprints, rules or generation.rules),
+            GrownModel(host, names, self.example, blueprints, rules or generation.rules, calls=calls),
             optimizer,
             validation,
             epochs,
@@ -271,7 +280,7 @@ class Grower:
         self.mirrors.follow()
         for model in (self.model, *self.mirrors.copies):
             keep_only_seeds(model)
-        growth.measurer.validator.kept = []
+        growth.measurer.forget()
         self.follower.stop()
         return self.model.host
 
@@ -302,7 +311,11 @@ class Grower:
         for name, value in self.plan().items():
             if saved["plan"][name] != value:
                 raise UserError(f"the saved grower has {name}={saved['plan'][name]}, and this one has {value}")
-        self.growth.load_state_dict(copy.deepcopy(dict(saved)))
+        saved = copy.deepcopy(dict(saved))
+        if version == 1:
+            for slot_measurement in saved["measured"][-1]:
+                del slot_measurement[3]  # the RMS of its source
+        self.growth.load_state_dict(saved)
         self.seconds, self.own_seconds = saved["seconds"]
         self.asked = []
         self.memory = None
@@ -372,7 +385,7 @@ class Grower:
             self.act(self.decide())
         started = time.perf_counter()
         rollbacks = self.state.rollbacks
-        self.growth.end_epoch()
+        self.growth.end_epoch(self.settled_interval)
         self.mirrors.follow()
         self.changed = False
         if self.state.rollbacks > rollbacks:

@@ -18,7 +18,7 @@ from esper_harness.growth.host_calls import own_modules, slots_of
 
 __all__ = ["load_grown"]
 
-EXPORT_VERSION = 2
+EXPORT_VERSION = 3
 
 
 def weights_file(file: Path) -> Path:

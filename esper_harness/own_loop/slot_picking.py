@@ -8,7 +8,7 @@ import esper_core as core
 from esper_core import UserError
 from esper_harness.growth.generations import Generation
 from esper_harness.growth.host_calls import output_part, own_modules, own_parameters
-from esper_harness.growth.tracing import CONVOLUTIONS, slot_problems, trace
+from esper_harness.growth.tracing import CONVOLUTIONS, Call, opening_norm, slot_problems
 
 __all__: list[str] = []
 
@@ -20,8 +20,7 @@ OUTSIDE_THE_BLOCKS = (nn.Embedding, nn.LayerNorm, nn.RMSNorm)
 class Outline:
     """A host's modules, as one forward pass shows them."""
 
-    def __init__(self, host: nn.Module, example: core.Inputs) -> None:
-        calls = trace(host, example)
+    def __init__(self, host: nn.Module, calls: Sequence[Call]) -> None:
         self.modules = own_modules(host)
         self.problems = slot_problems(host, calls)
         self.calls = {call.name: call for call in calls}
@@ -92,9 +91,9 @@ class Outline:
         return self.in_order(max(repeated, key=lambda names: sum(map(self.size, names)), default=[]))
 
 
-def check_batch_first(host: nn.Module, example: core.Inputs) -> None:
+def check_batch_first(calls: Sequence[Call]) -> None:
     """Esper takes an input's first axis for the batch. A recurrent or attention layer shows where that is wrong."""
-    for call in trace(host, example):
+    for call in calls:
         if (
             isinstance(call.module, nn.RNNBase | nn.MultiheadAttention)
             and call.input is not None
@@ -107,9 +106,9 @@ def check_batch_first(host: nn.Module, example: core.Inputs) -> None:
                 )
 
 
-def pick_slots(host: nn.Module, example: core.Inputs, generation: Generation) -> list[str]:
+def pick_slots(host: nn.Module, calls: Sequence[Call], generation: Generation) -> list[str]:
     """Evenly spread among the model's repeated blocks or, if it has none, the ends of its layers."""
-    outline = Outline(host, example)
+    outline = Outline(host, calls)
     ends = outline.ends_of_blocks()
     returns_a_tensor = isinstance(outline.calls[""].output, Tensor)
     is_language_model = any(isinstance(outline.modules[name], OUTSIDE_THE_BLOCKS) for name in ends)
@@ -120,4 +119,8 @@ def pick_slots(host: nn.Module, example: core.Inputs, generation: Generation) ->
     if not found:
         raise UserError("--slots: found no place for a slot in this host; name some modules")
     count = min(len(found), generation.most_slots)
-    return [found[round(i * (len(found) - 1) / max(1, count - 1))] for i in range(count)]
+    names = [found[round(i * (len(found) - 1) / max(1, count - 1))] for i in range(count)]
+    if generation.pairs_slots:
+        norms = (opening_norm(outline.calls[name], calls) for name in names)
+        names += [norm.name for norm in norms if norm and outline.usable(norm.name)]
+    return names

@@ -15,7 +15,7 @@ from esper_harness.base.errors import describe
 from esper_harness.base.files import digest
 from esper_harness.growth.generations import BLENDED_FAMILIES, generation_of
 from esper_harness.growth.host_calls import all_tensors, call_host, inspecting, unpack
-from esper_harness.growth.tracing import probe
+from esper_harness.growth.tracing import probe, trace
 from esper_harness.own_loop.slot_picking import pick_slots
 from esper_harness.runs.run_folder import read_record, resumed_folder
 from esper_harness.tasks.environment import Setup
@@ -51,7 +51,8 @@ def prepare(args: Experiment, blueprints: core.Blueprints = core.BLUEPRINTS) -> 
     slots = args.slots or task.slots
     if not slots and (folder := resumed_folder(args)):  # another release may have picked others
         slots = read_record(folder)["environment"]["slots"]
-    sites = probe(host, slots or pick_slots(host, example, generation), example)
+    calls = trace(host, example)
+    sites = probe(host, slots or pick_slots(host, calls, generation), calls)
     return replace(setup, slots=tuple(site.place.name for site in sites))
 
 

@@ -30,7 +30,7 @@ from esper_harness.tasks.task import task_id
 
 __all__ = ["Recording", "Transitions", "load_transitions", "read_recording", "record", "write_recording"]
 
-RECORDING_VERSION = 2
+RECORDING_VERSION = 3
 MAX_LINE_BYTES = 200_000_000
 
 

@@ -22,7 +22,7 @@ from esper_harness.tasks.settings import Alerts, Evaluation, Experiment, Lifecyc
 
 __all__ = ["read_record", "resumed_checkpoint", "resumed_folder"]
 
-FOLDER_VERSION = 2
+FOLDER_VERSION = 3
 PACKAGES = ("torch", "torchvision", "numpy", "tyro", "tensorboard")
 # The shared flags that say where and how a run is carried out, and not what it finds.
 INCIDENTAL = (
@@ -51,6 +51,8 @@ def read_record(folder: Path) -> dict[str, Any]:
             if record["environment"]["env_id"] == "text-large":
                 rules = esper_core.Rules(incubation_steps=100)
             record["environment"] |= ADDED_IN_VERSION_2 | {"rules": asdict(rules)}
+    if record["format_version"] == 2 and record["environment"].get("env_id") == "zoo":
+        record["environment"]["zoo_version"] = 1
     return record
 
 
@@ -137,6 +139,11 @@ def write_record(folder: Path, args: Experiment, script: Path, environment: dict
             raise UserError(f"--resume: the recording {changed[0]} is not what it was when {folder} began")
         if saved["script"] != script.stem:
             print(f"warning: {saved['script']}.py began {folder}, and {script.name} continues it", file=sys.stderr)
+        if (began_on := saved["environment"].pop("zoo_version", None)) != (today := environment.get("zoo_version")):
+            began_on = str(began_on).partition(" ")[0]
+            environment = environment | {"zoo_version": f"{began_on} and then {today}"}
+            warning = f"{folder} began on version {began_on} of the zoo, and goes on on version {today}"
+            print(f"warning: {warning}. Its scores pair with those of neither", file=sys.stderr)
         if changed := [name for name, value in saved["environment"].items() if environment.get(name) != value]:
             hint = ", or the first release misread it" * (changed[0] == "data" and saved["format_version"] == 1)
             raise UserError(f"--resume: the environment's {changed[0]} is not what it was when {folder} began{hint}")

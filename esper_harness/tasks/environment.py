@@ -164,7 +164,7 @@ class Environment:
         constant = [self.all_variants, self.setup, self.task, self.stream]
         constant += [growth.measurer.validation, growth.state, growth.objective]
         constant += [*self.setup.blueprints.values(), *growth.governor.snapshot.values()]
-        shared = [*constant, growth.flops.passes, self.batches]
+        shared = [*constant, growth.flops.counts, self.batches]
         with self.on_device():
             other = copy.deepcopy(self, {id(part): part for part in shared})
         other.batches = itertools.islice(self.setup.batches(self.number, "train"), self.steps_done, None)

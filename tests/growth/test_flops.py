@@ -53,6 +53,20 @@ def test_counted_flops_are_those_of_torchs_counter_over_a_whole_episode(family, 
     assert len(garden.x) * state.twin_flops == twin
 
 
+@pytest.mark.parametrize("head_trains", [False, True])
+def test_two_passes_give_a_frozen_hosts_cost_for_seeds_in_any_slot(head_trains):
+    host = core.gpt_host(6, 4, (8, 8, 8), {}).requires_grad_(False)
+    host.head.requires_grad_(head_trains)
+    garden = Garden("transformer", host, slots=("block1", "block2", "block3"), blueprints=IDENTITY_BLUEPRINTS)
+    meter = garden.grower.growth.flops
+    for index, slot in enumerate(garden.model.slots):
+        block = host.get_submodule(slot.site.place.name)
+        with block.register_forward_hook(lambda *call: call[-1].requires_grad_()), flop_counter() as counter:
+            host(garden.x[:1]).sum().backward()
+        assert meter.host_pass((index,)).cost.training == counter.get_total_flops()
+    assert len(meter.counts) == 2
+
+
 def test_the_counter_is_corrected_for_groups_attention_and_recurrent_layers():
     def count(function, x):
         with flop_counter() as counter:

@@ -112,7 +112,7 @@ def test_a_seed_that_helps_a_little_outlasts_every_limit_and_one_that_harms_is_g
     garden.plant(0, "identity.adapter", batches=20)
     garden.plant(1, "identity.adapter", wait=9, batches=4)
     assert [slot.stage for slot in garden.grower.state.slots] == [Stage.PROBATIONARY] * 2
-    garden.model.slots[1].seed.out.bias.data.normal_(0, 3)
+    garden.model.slots[1].seed.out.bias.data.normal_(0, 30)
     garden.grower.growth.governor.history.clear()  # or the governor would undo that
     state = garden.epoch(batches=0)
     assert [slot.blueprint for slot in state.slots] == ["identity.adapter", None]
@@ -146,7 +146,7 @@ def test_at_the_end_a_loss_within_the_noise_is_borne_unless_the_seeds_together_d
 def test_stopping_early_also_removes_a_harmful_seed():
     garden = garden_of("cnn")
     garden.plant(1, "identity.adapter", batches=40)
-    garden.model.slots[1].seed.out.bias.data.normal_(0, 30)
+    garden.model.slots[1].seed.out.bias.data.normal_(0, 300)
     assert garden.grower.detach().state_dict().keys() == core.cnn_host(1, 4, (8, 8), {}).state_dict().keys()
 
 

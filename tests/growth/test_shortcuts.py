@@ -128,7 +128,10 @@ class Watched:
             Counter(),
         )
         self.kinds = [type(module) for module in self.host.modules()]
-        self.optimizer = None if frozen else torch.optim.SGD(self.host.parameters(), 1e-3)
+        if frozen:  # its head still counts as training, or nothing would have to be run again
+            head = next(m for name, m in self.host.named_modules() if name in ("head", "fc", "transformer.ln_f"))
+            head.requires_grad_(True)
+        self.optimizer = torch.optim.SGD(self.host.parameters(), 0.0 if frozen else 1e-3)
         options = {"slots": slots, "blueprints": IDENTITY_BLUEPRINTS, "metric": minus_loss, "seed_lr": 0.01}
         self.grower = Grower(self.host.eval(), self.optimizer, self.batches, 12, **options)
         self.host.get_submodule(early).register_forward_pre_hook(lambda *_: self.passes.update(["early"]))
@@ -138,9 +141,8 @@ class Watched:
         inputs, labels = unpack(self.batches[0], torch.device("cpu"))
         (loss := -minus_loss(call_host(self.host, inputs), labels)).backward()
         self.grower.step(loss)
-        if self.optimizer:
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
         self.passes.clear()
         self.grower.end_epoch()
         return self.passes["early"]
@@ -179,7 +181,7 @@ def test_a_frozen_first_part_is_run_again_only_for_two_batches_or_when_something
     watched.host.weight = 1.0
     watched.epoch()
     assert watched.epoch() == (2 if watched.can_restart and name != "stored" else 3)
-    assert bool(watched.grower.growth.measurer.validator.kept) == (watched.epoch() == 2)
+    assert bool(watched.grower.growth.measurer.bare_validator.kept) == (watched.epoch() == 2)
     watched.check()
     next(watched.host.parameters()).mul_(1.5)
     assert watched.epoch() == 3

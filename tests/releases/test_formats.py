@@ -17,10 +17,12 @@ import ppo_lstm_factored as ppo
 from esper_core import Op, UserError
 from esper_harness.base.checkpoint import load_checkpoint
 from esper_harness.episodes.policy import AgentController
+from esper_harness.growth.host_calls import slots_of
 from esper_harness.growth.observe_blended import observe
 from esper_harness.own_loop.grower import Grower
 from esper_harness.own_loop.loading import load_grown
 from esper_harness.runs.recording import load_transitions, read_recording
+from esper_harness.runs.run_folder import read_record
 
 pytestmark = pytest.mark.usefixtures("whole_shapes")
 V1, V2 = SAMPLES / "v1", SAMPLES / "v2"
@@ -65,11 +67,30 @@ def test_the_version_2_run_folder_export_and_recording_open():
     assert all(episode.states[-1].train_flops > 0 for episode in read_recording(V2 / "recording.jsonl.gz"))
 
 
-def test_a_version_2_branching_folder_explores_further_from_its_recordings():
+def test_a_version_2_branching_folder_explores_further_from_its_recordings_on_todays_zoo(capsys):
     shutil.copytree(V2 / "branching", "run")
-    run(branching, "--resume run --episodes 8 --eval-episodes 0", tiny=False)
+    assert read_record(Path("run"))["environment"]["zoo_version"] == 1
+    for episodes in (8, 9):
+        run(branching, f"--resume run --episodes {episodes} --eval-episodes 0", tiny=False)
+        assert "began on version 1 of the zoo, and goes on on version 2" in capsys.readouterr().err
+        assert read_record(Path("run"))["environment"]["zoo_version"] == "1 and then 2"
     first, *later = sorted(Path("run/branches").iterdir())
     assert later and first.read_bytes() == (V2 / "branching/branches" / first.name).read_bytes()
+
+
+def test_two_versions_of_the_zoo_are_not_paired(refused, brief_zoo):
+    run(baselines, "--env-id zoo --policy none --epochs 1 --eval-episodes 1 --run-dir today", tiny=False)
+    assert "zoo_version (1 and 2)" in refused(compare_runs, V2 / "branching", "today", tiny=False)
+
+
+def test_every_kind_of_seed_that_the_second_release_saved_loads_into_a_fresh_host_with_the_same_outputs():
+    for name, saved in torch.load(V2 / "whole_models.pt", weights_only=False).items():
+        host = getattr(saved["model"], "host", saved["model"])
+        state = {key.removeprefix("host."): x for key, x in saved["state_dict"].items() if key != "_extra_state"}
+        for slot in slots_of(host):
+            slot.remove_from(host)
+        assert not torch.allclose(host(saved["x"]), saved["output"], atol=1e-4), name
+        assert torch.allclose(load_grown(state, host)(saved["x"]), saved["output"], atol=1e-5), name
 
 
 def test_a_version_2_lookup_for_the_zoo_gives_its_parameters():

@@ -165,8 +165,8 @@ def test_a_released_observation_is_frozen(release, name, observe):
 
 @pytest.mark.parametrize(
     ("flags", "expected"),
-    (stored(V1 / "scores.json") | stored(V2 / "scores.json")).items(),
-    ids=["sgd", "adamw", "text", "zoo"],
+    stored(V1 / "scores.json").items(),  # the second release's are of version 1 of the zoo
+    ids=["sgd", "adamw", "text"],
 )
 def test_the_released_environments_give_the_scores_that_they_gave(flags, expected, whole_shapes):
     Path("a.txt").write_text("to be or not to be, that is the question. " * 200)

@@ -14,6 +14,7 @@ import ppo_lstm_factored as ppo
 from esper_core import WAIT, UserError
 from esper_harness.growth.generations import BLENDED
 from esper_harness.growth.host_calls import cross_entropy
+from esper_harness.growth.tracing import trace
 from esper_harness.own_loop.grower import Grower
 from esper_harness.own_loop.loading import load_grown
 from esper_harness.own_loop.slot_picking import pick_slots
@@ -96,7 +97,8 @@ def test_with_no_growth_a_model_trains_exactly_as_without_slots(own, name):
     ],
 )
 def test_slots_are_picked_at_the_ends_of_blocks(build, expected):
-    assert pick_slots(build(10), torch.zeros(2, 3, 32, 32), BLENDED) == expected
+    model = build(10)
+    assert pick_slots(model, trace(model, torch.zeros(2, 3, 32, 32)), BLENDED) == expected
 
 
 def test_own_host_and_data_default_to_one_task_whole_passes_and_their_own_size(own):

@@ -22,6 +22,7 @@ from esper_harness.tasks.zoo.training import BASE, TERMS, ZooTask
 
 __all__: list[str] = []
 
+ZOO_VERSION = 2  # scores of two versions cannot be paired
 MAX_SLOTS = 8
 BASES = 6  # pretrained hosts for each family, in each set of tasks
 DATA_IMAGE_SIDE = 16
@@ -123,7 +124,7 @@ class Zoo(Task):
         return prices, rules
 
     def describe(self) -> dict[str, Any]:
-        return {"env_id": "zoo", "data": self.fingerprint, "kinds": list(self.kinds)}
+        return {"env_id": "zoo", "data": self.fingerprint, "kinds": list(self.kinds), "zoo_version": ZOO_VERSION}
 
     def data_summary(self) -> list[str]:
         return [self.data.summary()] if self.data else []

@@ -1,0 +1,142 @@
+"""Fit new identity seeds to the activations in their slots.
+
+After a ReLU most of a tensor is its mean, and a seed that reads it spends its first steps on moving a bias. So a seed
+subtracts each channel's mean from its input. It reads and writes in units of the spread that is left, so that one
+rule for its rates suits any host.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import esper_core as core
+from esper_core import SeedSlot
+from esper_harness.growth.grown_model import GrownModel
+from esper_harness.growth.host_calls import call_host, muting, unpack, without_cudnn
+
+__all__: list[str] = []
+
+MIN_ROWS = 32  # samples, or positions of them, that each mean needs
+MAX_BATCHES = 32
+SEQUENCES = ("tokens", "map1d")  # the layouts that may be padded
+
+
+class Seen(NamedTuple):
+    """One slot's tensors in one pass, as grids."""
+
+    source: Tensor  # what its seed reads
+    target: Tensor  # what its seed adds to
+    probe: Tensor | None  # zeros that were added to a sequence, to catch its gradient
+
+
+def look(model: GrownModel, slots: Sequence[SeedSlot], inputs: core.Inputs) -> tuple[Any, dict[SeedSlot, Seen]]:
+    """The host's output, and what each slot saw that the pass reached. No gradient goes to any weight."""
+    sources: dict[SeedSlot, Tensor] = {}
+    seen: dict[SeedSlot, Seen] = {}
+
+    def at_source(slot: SeedSlot, module: nn.Module, args: Any, kwargs: Any) -> None:
+        source = core.first_tensor(args, kwargs)
+        assert source is not None
+        sources[slot] = slot.site.read_layout(bypass=True).to_grid(source.detach().clone())
+
+    def at_slot(slot: SeedSlot, module: nn.Module, args: Any, output: Any) -> Any:
+        x = core.main_output(output)
+        target = slot.site.layout.to_grid(x.detach().clone())
+        probe = torch.zeros_like(x, requires_grad=True) if slot.site.layout.kind in SEQUENCES else None
+        seen[slot] = Seen(sources.get(slot, target), target, probe)
+        return output if probe is None else core.with_main_output(output, x + probe)
+
+    with ExitStack() as hooks, muting(slots), weights_held(model.host):
+        for slot in slots:
+            place = model.host.get_submodule(slot.site.place.name)
+            hooks.enter_context(place.register_forward_hook(functools.partial(at_slot, slot)))
+            if slot.bypass:
+                source = model.host.get_submodule(slot.site.source or "")
+                hook = functools.partial(at_source, slot)
+                hooks.enter_context(source.register_forward_pre_hook(hook, with_kwargs=True))
+        return call_host(model.host, inputs), seen
+
+
+@contextmanager
+def weights_held(host: nn.Module) -> Iterator[None]:
+    trainable = [p for p in host.parameters() if p.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
+def counted_positions(slot: SeedSlot, seen: Seen) -> Tensor | None:
+    """[batch, *positions]: whether the loss depends on each. It never does on padding, however the host masks that."""
+    if seen.probe is None or seen.probe.grad is None or not seen.probe.grad.any():
+        return None
+    return slot.site.layout.to_grid(seen.probe.grad).ne(0).any(-1)
+
+
+def moments(grid: Tensor, counted: Tensor | None) -> Tensor:
+    """[3, width]: for each channel the number of rows, their sum, and the sum of their squares."""
+    is_padded = counted is not None and counted.shape == grid.shape[:-1]
+    rows = (grid[counted] if is_padded else grid.flatten(0, -2)).float()
+    variance, mean = (x.cpu().double() for x in torch.var_mean(rows, 0, correction=0))
+    return len(rows) * torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
+
+
+def sample_moments(
+    model: GrownModel, slots: Sequence[SeedSlot], batches: core.Batches, loss: core.LossFunction
+) -> list[Tensor]:
+    """The `moments` of each slot's source and of its target in turn, from as few batches as give enough rows."""
+    widths = [layout.width for slot in slots for layout in (slot.site.read_layout(slot.bypass), slot.site.layout)]
+    sums = [torch.zeros(3, width, dtype=torch.float64) for width in widths]
+    for batch in itertools.islice(batches, MAX_BATCHES):
+        inputs, labels = unpack(batch, model.device)
+        output, seen = look(model, slots, inputs)
+        if any(own.probe is not None for own in seen.values()):
+            value = loss(output, labels).float().mean()
+            if value.requires_grad:
+                value.backward()
+        for i, slot in enumerate(slots):
+            if slot in seen:
+                counted = counted_positions(slot, seen[slot])
+                sums[2 * i] += moments(seen[slot].source, counted)
+                sums[2 * i + 1] += moments(seen[slot].target, counted)
+        if min(float(own[0, 0]) for own in sums) >= MIN_ROWS:
+            break
+    return sums
+
+
+def mean_and_spread(sums: Tensor) -> tuple[Tensor, float]:
+    """Each channel's mean, and the root of the channels' mean variance; for a tensor that never varies, its RMS."""
+    mean, square = sums[1:] / sums[0]
+    spread = float((square - mean.square()).mean().clamp(min=0).sqrt())
+    rms = float(square.mean().sqrt())
+    return mean, spread if spread > 1e-4 * rms else rms
+
+
+def centre_seeds(
+    model: GrownModel, slots: Sequence[SeedSlot], batches: core.Batches, loss: core.LossFunction, group: Any
+) -> None:
+    """Set each slot's `centre` and `scales`. The ranks of a process `group` pool their data."""
+    eager = torch.compiler.set_stance("force_eager")
+    with eager, core.evaluating(model), core.random_stream(0, model.device), torch.enable_grad(), without_cudnn():
+        sums = sample_moments(model, slots, batches, loss)
+    if group is not None:
+        pooled = torch.cat(sums, 1).to(model.device)
+        dist.all_reduce(pooled, group=group)
+        sums = list(pooled.cpu().split([own.shape[1] for own in sums], 1))
+    for slot, source, target in zip(slots, sums[::2], sums[1::2], strict=True):
+        mean, source_spread = mean_and_spread(source)
+        _, target_spread = mean_and_spread(target)
+        assert slot.centre is not None
+        slot.scales = (1.0, 1.0)
+        if all(1e-6 < spread < 1e6 for spread in (source_spread, target_spread)):  # not if it is dead, or NaN
+            slot.centre.copy_(mean)
+            slot.scales = (1 / source_spread, target_spread)
