@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from esper_core import BLUEPRINTS, Op, UserError, derive_seed
+from esper_core import Op, UserError, derive_seed
 from esper_harness.base import RunFailure, fetch, load_state_dicts, state_dicts, write_atomic
 from esper_harness.episodes import HEADS, PADDING, AgentController, Normalizer, Obs, Spec, load_agent, saved_agent
 from esper_harness.growth import observe
@@ -300,7 +300,7 @@ def main(args: Args) -> None:
     args.check()
     data = load_transitions(args.recording, observe, args=args)
     split_episodes(data, args.held_out, args.seed)  # refuses a bad share before a run folder exists
-    with experiment(args, __file__, BLUEPRINTS) as (run, pool):
+    with experiment(args, __file__, data.blueprints) as (run, pool):
         agent = train(args, data, run)
         evaluate(AgentController(Agent, saved_agent(agent.cpu()), observe), run, pool, flat_line_until=run.step)
 

@@ -67,7 +67,7 @@ Groups = dict[str, list[Result]]
 
 
 def load(folders: Sequence[Path]) -> list[Result]:
-    unique = list({folder.resolve(): folder for folder in folders}.values())
+    unique = list({folder.resolve(): folder for folder in folders if not folder.is_file()}.values())
     for folder in [f for f in unique if (f / "args.json").exists() and not (f / "eval.csv").exists()]:
         print(f"warning: left out {folder}, which has not been evaluated", file=sys.stderr)
         unique.remove(folder)

@@ -7,6 +7,8 @@ make one permanent. Metrics, contributions and rent are in points throughout; fo
 import functools
 import json
 import math
+import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -46,7 +48,7 @@ class Range:
 NotNegative = Annotated[float, Range(0, math.inf, "0 or more")]
 
 Inputs = Any  # a tensor; a sequence of positional arguments; or a mapping of keywords
-Batch = Any  # (inputs, labels), or a mapping of keywords, with any labels under "labels"
+Batch = Any  # (inputs, labels), or a mapping of keywords, with any labels among them
 Batches = Iterable[Batch]
 LossFunction = Callable[[Any, Any], Tensor]
 
@@ -714,6 +716,8 @@ class SeedSlot(nn.Module):
     """
 
     centre: Tensor | None  # subtracted from a branch's input. Seeds from before record version 3 have none
+    has_new_source = False
+    open_passes: tuple[Callable[[], object], ...] = ()  # weak references, to those that have yet to go backward
 
     def __init__(self, site: Site, blueprints: Blueprints, rules: Rules) -> None:
         super().__init__()
@@ -761,11 +765,14 @@ class SeedSlot(nn.Module):
         self.hooks = []
         delattr(host.get_submodule(self.site.holder), self.site.key)
 
-    def on_source(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def on_source(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
         if self.bypass and not self.muted:
-            self.source = first_tensor(args, kwargs)
+            self.source = first_tensor(args, kwargs or {})
+            if not torch.compiler.is_compiling():
+                self.has_new_source = True
 
-    def on_output(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    def on_output(self, module: nn.Module, args: Any, *rest: Any) -> Any:
+        kwargs, output = rest if len(rest) == 2 else ({}, *rest)  # a hook that torch has copied gets no keywords
         if self.seed is None or self.muted:
             return output
         x = source = main_output(output)
@@ -776,10 +783,31 @@ class SeedSlot(nn.Module):
             # In training it is kept, since activation checkpointing may run this slot again without its source.
             if torch.compiler.is_compiling() or not (self.training or torch.is_grad_enabled()):
                 self.source = None
+        if self.source is not None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            return with_main_output(output, self.run_with_kept_source(x, self.source))
         return with_main_output(output, self(x, source))
 
+    def run_with_kept_source(self, x: Tensor, source: Tensor) -> Tensor:
+        """It is the wrong one if checkpointing repeats the slot without its source, for any pass but the latest."""
+        if not self.has_new_source and any(earlier() for earlier in self.open_passes[:-1]):
+            warnings.warn(
+                f"the bypass seed in {self.site.place.name} gets wrong gradients: activation checkpointing cuts it off "
+                "from its source, and several forward passes came before one backward. Put both in one segment",
+                stacklevel=1,
+            )
+        is_new, self.has_new_source = self.has_new_source, False
+        y = self(x, source)
+        if is_new and y.requires_grad:
+
+            def close(gradient: Tensor) -> None:
+                handle.remove()
+
+            handle = y.register_hook(close)  # it lives until the pass goes backward, or is dropped
+            self.open_passes = (*(earlier for earlier in self.open_passes if earlier()), weakref.ref(close))
+        return y
+
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"source": None}  # an activation cannot be copied
+        return super().__getstate__() | {"source": None, "open_passes": ()}  # neither can be copied
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -918,11 +946,11 @@ class SeedSlot(nn.Module):
             why = ", and ".join(GATES[gate].why.format(self.state) for gate in gates)
             self.enter(stage, "+".join(gates), why or f"it always follows {self.state.stage.name.lower()}")
 
-    def begin_epoch(self) -> None:
+    def begin_epoch(self, time_limit: bool = True) -> None:
         """Whatever changes the model's output happens here, so the model that was measured is the one that stands."""
         state = self.state
         self.incubated_steps = 0
-        if state.stage in LIVE and 0 < self.rules.stage_limit_epochs <= state.epochs_in_stage:
+        if time_limit and state.stage in LIVE and 0 < self.rules.stage_limit_epochs <= state.epochs_in_stage:
             self.cull("time limit", f"it has been {state.stage.name.lower()} for {state.epochs_in_stage} epochs")
         elif state.stage == Stage.BLENDING:
             progress = (state.epochs_in_stage + 1) / self.rules.blending_epochs
@@ -982,8 +1010,8 @@ class SeedSlot(nn.Module):
         weights = dict(holder.named_parameters(prefix.removesuffix("."), recurse=False))
         record = state_dict.pop(f"{prefix}{self.site.key}.{RECORD}", None)
         if record is not None:
-            self.become(from_record(record), next(iter(weights.values())))
-        elif self.seed is not None and weights.keys() <= state_dict.keys():  # not a partial load of other layers
+            self.become(from_record(record), next(iter(weights.values()), torch.empty(0)))
+        elif self.seed is not None and weights and weights.keys() <= state_dict.keys():  # not a load of other layers
             self.empty(SlotState())
         self.loaded = True
 

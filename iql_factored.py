@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from esper_core import BLUEPRINTS, RewardConfig, derive_seed, make_reward
+from esper_core import RewardConfig, derive_seed, make_reward
 from esper_harness.base import RunFailure, fetch, load_state_dicts, state_dicts
 from esper_harness.episodes import PADDING, AgentController, Normalizer, Obs, Spec, load_agent, saved_agent
 from esper_harness.growth import observe
@@ -326,7 +326,7 @@ def train(args: Args, data: Transitions, run: Run) -> Agent:
 def main(args: Args) -> None:
     args.check()
     data = load_transitions(args.recording, observe, make_reward(args.rewards, args.gamma), args)
-    with experiment(args, __file__, BLUEPRINTS) as (run, pool):
+    with experiment(args, __file__, data.blueprints) as (run, pool):
         agent = train(args, data, run)
         evaluate(AgentController(Agent, saved_agent(agent.cpu()), observe), run, pool, flat_line_until=run.step)
 

@@ -12,7 +12,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -273,7 +273,8 @@ class Comparison:
             named["controller"] = digest(find_checkpoint(method.controller).read_bytes())
         key = json.dumps([row.model.__qualname__, row.fingerprint, seed, named])
         if key not in self.known:
-            with counting_validation() if "trained longer" in row.peers else nullcontext([]) as counts:
+            with ExitStack() as stack:
+                counts = stack.enter_context(counting_validation()) if "trained longer" in row.peers else []
                 result = train(row, method, seed)
             self.known[key] = result | {"measuring_flops": sum(counts)}
             write_atomic(self.args.file, json.dumps(self.known, indent=1))

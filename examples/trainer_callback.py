@@ -4,44 +4,15 @@ python examples/trainer_callback.py
 """
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
-from esper_harness.own_loop import Grower, load_grown
+from esper_harness import GrowerCallback, load_grown
 from heuristic_baseline import Everywhere
 
-
-class GrowthCallback(TrainerCallback):
-    """`options` go to `Grower`. It validates on the trainer's evaluation data."""
-
-    def __init__(self, trainer: Any, **options: Any) -> None:
-        self.trainer = trainer
-        self.options = options
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        trainer = self.trainer
-        accelerator = self.trainer.accelerator
-        if state.global_step:
-            raise RuntimeError("this example does not resume; save and load grower.state_dict() with the checkpoint")
-        validation = trainer.get_eval_dataloader()
-        self.grower = Grower(
-            trainer.model_wrapped, trainer.optimizer, validation, steps=state.max_steps, **self.options
-        )
-        self.backward = accelerator.backward
-
-        # No callback runs between the backward pass and the clipping, which must not see the seeds' gradients.
-        def backward(loss: Tensor, **options: Any) -> None:
-            self.backward(loss, **options)
-            self.grower.step(loss, accelerator.scaler)
-
-        accelerator.backward = backward
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        self.trainer.accelerator.backward = self.backward
-        self.grower.detach()
+GrowthCallback = GrowerCallback  # programs import it from here under this name
 
 
 def counting(samples: int) -> list[dict[str, Tensor]]:
@@ -58,7 +29,7 @@ def main(folder: Path = Path("runs/trainer_example")) -> None:
         str(folder), max_steps=64, learning_rate=2e-3, gradient_accumulation_steps=2, save_strategy="no", report_to=[]
     )
     trainer = Trainer(model, settings, train_dataset=counting(256), eval_dataset=counting(32))
-    growth = GrowthCallback(trainer, controller=Everywhere("identity.adapter"))
+    growth = GrowerCallback(trainer, controller=Everywhere("identity.adapter"))
     trainer.add_callback(growth)
     trainer.train()
     print(growth.grower.report())

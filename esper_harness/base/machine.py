@@ -86,12 +86,13 @@ class Machine:
     @contextmanager
     def full_precision(self) -> Iterator[None]:
         """By default cuDNN rounds a float32 convolution's inputs to TF32."""
-        allowed = torch.backends.cudnn.allow_tf32
-        torch.backends.cudnn.allow_tf32 = False
+        convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        precision = convolutions.fp32_precision
+        convolutions.fp32_precision = "ieee"
         try:
             yield
         finally:
-            torch.backends.cudnn.allow_tf32 = allowed
+            convolutions.fp32_precision = precision
 
     def scaler(self) -> torch.amp.GradScaler:
         # Episodes are short: finding the scale from the usual 65,536 would skip a good part of one.

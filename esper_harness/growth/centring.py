@@ -18,7 +18,7 @@ from torch import Tensor, nn
 import esper_core as core
 from esper_core import SeedSlot
 from esper_harness.growth.grown_model import GrownModel
-from esper_harness.growth.host_calls import call_host, muting, unpack, without_cudnn
+from esper_harness.growth.host_calls import call_host, map_tensors, muting, unpack, without_cudnn
 
 __all__: list[str] = []
 
@@ -90,6 +90,10 @@ def moments(grid: Tensor, counted: Tensor | None) -> Tensor:
     return len(rows) * torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
 
 
+def usable_by_autograd(x: Tensor) -> Tensor:
+    return x.clone() if x.is_inference() else x
+
+
 def sample_moments(
     model: GrownModel, slots: Sequence[SeedSlot], batches: core.Batches, loss: core.LossFunction
 ) -> list[Tensor]:
@@ -97,7 +101,7 @@ def sample_moments(
     widths = [layout.width for slot in slots for layout in (slot.site.read_layout(slot.bypass), slot.site.layout)]
     sums = [torch.zeros(3, width, dtype=torch.float64) for width in widths]
     for batch in itertools.islice(batches, MAX_BATCHES):
-        inputs, labels = unpack(batch, model.device)
+        inputs, labels = map_tensors(usable_by_autograd, unpack(batch, model.device))
         output, seen = look(model, slots, inputs)
         if any(own.probe is not None for own in seen.values()):
             value = loss(output, labels).float().mean()

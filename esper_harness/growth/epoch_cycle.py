@@ -20,7 +20,7 @@ from esper_harness.growth.host_calls import muting
 from esper_harness.growth.measuring import Measurement, Measurer, SlotMeasurement
 from esper_harness.growth.metrics import Objective
 from esper_harness.growth.progress import HOST, Progress
-from esper_harness.growth.seed_training import SeedRate, SeedTrainer
+from esper_harness.growth.seed_training import SeedRate, SeedTrainer, highest_rate
 
 __all__: list[str] = []
 
@@ -67,6 +67,7 @@ class Growth:
         seed_lr: SeedRate,
         checkpoint_seeds: bool = False,
         guard_early_epochs: bool = True,
+        governor: Governor | None = None,
         flop_counts: dict[Any, Any] | None = None,
         group: Any = None,
         autocast: torch.dtype | None = None,
@@ -83,7 +84,7 @@ class Growth:
 
         self.flops = FlopMeter(model, example, {} if flop_counts is None else flop_counts)
         self.trainer = SeedTrainer(model.slots, optimizer, seed_lr, group)
-        self.governor = Governor(model)
+        self.governor = governor or Governor(model)
         self.measurer = Measurer(model, validation, objective, self.flops, self.governor, group, autocast)
         self.describer = Describer(model, self.blueprints, self.flops, prices, epochs, objective.name)
         self.starved: dict[SeedSlot, int] = {}  # new seeds, until their first gradient: the passes without one
@@ -109,7 +110,7 @@ class Growth:
             raise ValueError(f"the {self.epochs} epochs are over; give the grower as many epochs as your loop runs")
         if self.progress.acted:
             raise ValueError("this epoch has had its action; call end_epoch first")
-        if action not in self.state.legal:
+        if action not in self.state.legal and not self.is_spared_cull(action):
             raise ValueError(f"illegal action {action} at epoch {self.epoch}")
         slot = self.model.slots[action.slot]
         why = getattr(action, "why", "it was asked for, with no reason given")
@@ -121,10 +122,18 @@ class Growth:
         elif action.op == Op.FOSSILIZE:
             for member in self.model.group_of(slot):
                 member.fossilize(why)
-        for slot in self.model.slots:
-            slot.begin_epoch()
+        for slot, found in zip(self.model.slots, self.measured.slots, strict=True):
+            slot.begin_epoch(time_limit=not found.spared)
         self.follow_slots()
         self.progress.acted = True
+
+    def is_spared_cull(self, action: Action) -> bool:
+        """It is not offered, but a user may insist on it."""
+        slots = enumerate(self.model.slots)
+        return any(action == Action(Op.CULL, i) and slot.can_cull() and self.is_spared([slot]) for i, slot in slots)
+
+    def is_spared(self, slots: Sequence[SeedSlot]) -> bool:
+        return any(self.measured.slots[self.model.slots.index(slot)].spared for slot in slots)
 
     def plant(self, index: int, name: str, blend: str, why: str) -> list[SeedSlot]:
         """One seed, or a group of them for an `Onward` offer."""
@@ -136,9 +145,6 @@ class Growth:
         for i, slot in zip(indices, slots, strict=True):
             slot.germinate(name, blend, core.derive_seed(self.seed, i, self.epoch), self.model.neighbour(slot), why)
             slot.group = slots[0].site.place.name if len(slots) > 1 else None
-            for module in slot.modules():
-                if isinstance(module, core.Residual):
-                    module.recompute = self.checkpoint_seeds
             self.starved[slot] = 0
         if slots[0].branch:
             with self.measurer.precision():
@@ -163,6 +169,9 @@ class Growth:
                 if state.stage == Stage.CULLED and state.blueprint:
                     failures[state.blueprint] = failures.get(state.blueprint, 0.0) + 1
             slot.transitions.clear()
+            for module in slot.modules():
+                if isinstance(module, core.Residual):
+                    module.recompute = self.checkpoint_seeds
         self.trainer.follow_slots()
 
     # ----------------------------------------------------------------------------------------------------- training
@@ -173,7 +182,8 @@ class Growth:
         if self.flops.note_trainable():
             self.governor.complete_snapshot()
         progress.passes += 1
-        progress.train_losses.append(loss.detach().float().mean())
+        progress.add_loss(loss.detach().float().mean())
+        self.trainer.overflows = []
         progress.samples += samples
         progress.train_flops += samples * self.flops.cost(self.model.present_seeds()).training
         progress.twin_flops += samples * self.flops.cost({}).training
@@ -216,7 +226,10 @@ class Growth:
                 raise UserError(problem)
         else:
             problem = f"{seed}. Likely causes: that part runs under torch.no_grad() or is detached (freeze it with "
-            problem += f"requires_grad_(False) instead); or zero_grad came before grower.step; or {compiled}"
+            problem += (
+                "requires_grad_(False) instead); or it is under reentrant activation checkpointing with a frozen "
+            )
+            problem += f"input (pass use_reentrant=False); or zero_grad came before grower.step; or {compiled}"
         if self.starved[slot] == 1:
             warnings.warn(problem, stacklevel=4)
 
@@ -225,6 +238,7 @@ class Growth:
         if not self.progress.passes:
             return
         self.trainer.apply()
+        self.progress.peak_rate = max(self.progress.peak_rate, highest_rate(self.optimizer))
         self.progress.passes = 0
         self.progress.steps += 1
         self.progress.epoch_steps += 1
@@ -246,9 +260,12 @@ class Growth:
         """
         progress = self.progress
         seen = self.measure_epoch(settled_interval)
+        self.governor.make_allowances(progress.peak_rate)
         progress.close_epoch()
-        if not progress.unmeasured_epochs and (cause := self.ruin(seen)):
-            seen = self.roll_back(cause, seen)
+        if not progress.unmeasured_epochs:
+            cause = self.ruin(seen)
+            seen = self.roll_back(cause, seen) if cause else seen
+            progress.rolled_back = cause is not None
         gain = seen.metric - progress.metrics[-1]
         for slot, found in zip(self.model.slots, seen.slots, strict=True):
             slot.end_epoch(gain, found.contribution_points, found.gradient_rms, seen.host_gradient_rms)
@@ -280,6 +297,8 @@ class Growth:
         return self.measurer.measure(self.progress, fossils)
 
     def ruin(self, seen: Measurement) -> str | None:
+        if not self.governor.active:
+            return None
         if not seen.finite:
             return "non-finite loss"
         if self.guard_early_epochs and self.governor.is_early_spike(seen.loss):
@@ -294,7 +313,8 @@ class Growth:
         why += f"from {progress.metrics[-1]:.2f} to {seen.metric:.2f}"
         progress.rollbacks += 1
         self.events.append({"event": "rollback", "epoch": self.epoch, "cause": cause, "why": why})
-        self.governor.roll_back(cause, [*filter(None, [self.optimizer]), *self.trainer.optimizers.values()])
+        optimizers = [*filter(None, [self.optimizer]), *self.trainer.optimizers.values()]
+        self.governor.roll_back(cause, optimizers, again=progress.rolled_back)
         self.trainer.gradients = {}
         restored = self.measure()
         if not restored.finite:
@@ -309,17 +329,19 @@ class Growth:
         if not self.model.rules.cull_harmful:
             return
         while joined := [group for group in self.model.groups() if group[0].state.alpha > 0]:
-            worst = min(joined, key=contribution_of)
+            worst = min((group for group in joined if not self.is_spared(group)), key=contribution_of, default=())
             if not contribution_of(worst) < -CONTRIBUTION_NOISE / math.sqrt(self.measured.labels):
                 break
             self.cull_at_the_end(worst, f"{-contribution_of(worst):.2f} points better without it")
         slots = [slot for group in joined for slot in group]
+        harm = -contribution_of(slots)
+        spared = self.is_spared(slots)
         if len(joined) > 1:
             with muting(slots):
-                harm = self.measure().metric - self.measured.metric
-        else:
-            harm = -contribution_of(slots)
-        if harm > 0:
+                bare = self.measure()
+            harm = bare.metric - self.measured.metric
+            spared |= self.measurer.loss_decides and self.measured.loss < bare.loss
+        if harm > 0 and not spared:
             self.cull_at_the_end(slots, f"{harm:.2f} points better with no seeds")
 
     def cull_at_the_end(self, slots: Sequence[SeedSlot], finding: str) -> None:
@@ -356,9 +378,8 @@ class Growth:
             "measured": [*self.measured[:-1], [list(slot) for slot in self.measured.slots]],
             "slots": [slot.state_dict() | {core.RECORD: core.to_record(slot.describe())} for slot in self.model.slots],
             "trainer": self.trainer.state_dict(),
-            "history": list(self.governor.history),
-            "snapshot": self.governor.snapshot,
             "seed": self.seed,
+            **self.governor.state_dict(),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -368,8 +389,7 @@ class Growth:
         self.progress = Progress(**saved["progress"])
         self.seed = saved["seed"]
         *whole_model, by_slot = saved["measured"]
-        self.measured = Measurement._make([*whole_model, tuple(map(SlotMeasurement._make, by_slot))])
+        self.measured = Measurement._make([*whole_model, tuple(SlotMeasurement(*own) for own in by_slot)])
         self.trainer.load_state_dict(saved["trainer"])
-        self.governor.history.clear()
-        self.governor.history.extend(saved["history"])
-        self.governor.snapshot = saved["snapshot"]
+        self.governor.load_state_dict(saved)
+        self.follow_slots()

@@ -18,19 +18,19 @@ import esper_core as core
 from esper_harness.growth.grown_model import GrownModel, Seed
 from esper_harness.growth.host_calls import (
     all_tensors,
+    as_example,
     call_host,
     inspecting,
-    map_tensors,
     output_part,
     own_parameters,
-    repeat_first,
+    to_device,
     without_cudnn,
 )
 from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
 
 __all__: list[str] = []
 
-SAMPLES = 2  # in a counted pass
+SAMPLES = 2  # in a seed's counted pass
 
 
 def convolution_backward(grad: Any, x: Any, weight: Any, *options: Any, out_shape: Any) -> int:
@@ -175,7 +175,7 @@ class Step(nn.Module):
         logits = output_part(output, "logits")
         return [x.float().sum() for x in all_tensors(output if logits is None else logits) if x.requires_grad]
 
-    def forward(self, inputs: core.Inputs) -> PassCount:
+    def forward(self, inputs: core.Inputs, samples: int) -> PassCount:
         backward: dict[Origins, float] = defaultdict(float)
         with flop_counter() as counter, ExitStack() as hooks:
             sums = self.run_host(inputs)
@@ -183,7 +183,7 @@ class Step(nn.Module):
 
             def book(served: Origins, *gradients: Any) -> None:
                 nonlocal booked
-                backward[served] += (counter.get_total_flops() - booked) / SAMPLES
+                backward[served] += (counter.get_total_flops() - booked) / samples
                 booked = counter.get_total_flops()
 
             origins = origins_by_node([*(x.grad_fn for x in sums), *self.outputs, *self.sources], self.probes)
@@ -192,7 +192,7 @@ class Step(nn.Module):
                     hooks.enter_context(node.register_hook(functools.partial(book, served)))
             torch.autograd.backward(sums)
         outputs, sources = (tuple(origins[node] for node in nodes) for nodes in (self.outputs, self.sources))
-        return PassCount(forward / SAMPLES, dict(backward), outputs, sources)
+        return PassCount(forward / samples, dict(backward), outputs, sources)
 
 
 class FlopMeter:
@@ -200,7 +200,7 @@ class FlopMeter:
 
     def __init__(self, model: GrownModel, example: core.Inputs, counts: dict[Any, PassCount]) -> None:
         self.model = model
-        self.example = repeat_first(example, SAMPLES)
+        self.example = as_example(example)
         self.counts = counts
         self.passes: dict[Any, HostPass] = {}
         self.costs: dict[Any, Cost] = {}
@@ -228,9 +228,9 @@ class FlopMeter:
             host = self.model.host
             step = Step(host, [slot.site for slot in self.model.slots], probed)
             stand_ins = {name: p.detach().requires_grad_(p.requires_grad) for name, p in step.named_parameters()}
-            example = map_tensors(lambda x: x.to(next(host.parameters()).device), self.example)
+            inputs = to_device(self.example.small, next(host.parameters()).device)
             with inspecting(host), torch.enable_grad():
-                self.counts[key] = torch.func.functional_call(step, stand_ins, (example,))
+                self.counts[key] = torch.func.functional_call(step, stand_ins, (inputs, self.example.samples))
         return self.counts[key]
 
     def cost(self, seeds: Mapping[int, Seed]) -> Cost:

@@ -1,6 +1,7 @@
 """A host with its slots attached."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -58,6 +59,12 @@ def activation_statistics(grid: Tensor) -> Tensor:
     return torch.stack([mean, std, dead])
 
 
+def weight_beside(host: nn.Module, holder: str) -> Tensor:
+    """The holder's own, unless it has been quantised."""
+    weights = itertools.chain(host.get_submodule(holder).parameters(recurse=False), host.parameters())
+    return next(weights, torch.empty(0))
+
+
 class GrownModel(nn.Module):
     """Gives `host` its slots, and looks at them together. The seeds are the host's own: calling it runs them too.
 
@@ -80,7 +87,7 @@ class GrownModel(nn.Module):
         self.host_params = sum(p.numel() for p in own_parameters(host))
         grown = {slot.site.place.name: slot for slot in slots_of(host) if slot.seed is not None}
         names = [*slots, *(name for name in grown if name not in slots)]
-        sites = probe(host, names, calls or trace(host, example), generation_of(blueprints).pairs_slots)
+        sites = probe(host, names, example, calls or trace(host, example), generation_of(blueprints).pairs_slots)
         for slot in slots_of(host):
             slot.remove_from(host)
         self.slots = [grown.get(site.place.name) or SeedSlot(site, blueprints, self.rules) for site in sites]
@@ -112,7 +119,7 @@ class GrownModel(nn.Module):
 
     def neighbour(self, slot: SeedSlot) -> Tensor:
         """A weight of the host beside this slot, which tells a new seed its device and precision."""
-        return next(self.host.get_submodule(slot.site.holder).parameters(recurse=False))
+        return weight_beside(self.host, slot.site.holder)
 
     def present_seeds(self) -> dict[int, Seed]:
         """The seeds that a training step runs now, by slot."""

@@ -59,8 +59,20 @@ class Attention(nn.Module):
 
 
 def pool(grid: Tensor, positions: Sequence[int]) -> Tensor:
+    if any(isinstance(size, torch.SymInt) for size in (*grid.shape[1:-1], *positions)):  # an export with free sizes
+        for axis, size in enumerate(positions, 1):
+            grid = (grid.movedim(axis, -1) @ pooling_matrix(grid.shape[axis], size, grid)).movedim(-1, axis)
+        return grid
     function = F.adaptive_avg_pool2d if len(positions) == 2 else F.adaptive_avg_pool1d
     return function(grid.movedim(-1, 1), tuple(positions)).movedim(1, -1)  # type: ignore[arg-type]
+
+
+def pooling_matrix(inputs: int, outputs: int, like: Tensor) -> Tensor:
+    """[inputs, outputs]: adaptive average pooling along one axis, which ONNX has only for fixed sizes."""
+    i = torch.arange(inputs, device=like.device)[:, None]
+    j = torch.arange(outputs, device=like.device)
+    overlaps = ((i + 1) * outputs > j * inputs) & (i * outputs < (j + 1) * inputs)
+    return overlaps.to(like.dtype) / overlaps.to(like.dtype).sum(0)
 
 
 class IdentitySeed(nn.Module):

@@ -29,6 +29,7 @@ class SlotMeasurement(NamedTuple):
     dead_share: float
     gradient_rms: float  # the seed's
     contribution_points: float | None  # in a group, an equal share of the group's
+    spared: bool = False  # it lowers a loss that counts for more than the metric
 
 
 class Measurement(NamedTuple):
@@ -75,8 +76,9 @@ class Measurer:
         self.governor = governor
         self.group = group
         self.autocast = autocast
-        self.validator = Validator(model, objective.tally)
-        self.bare_validator = Validator(model, objective.tally)  # it goes on keeping what the host gives with no seeds
+        self.loss_decides = False  # whether the user chose the loss, and not the metric
+        self.validator = Validator(model, objective, group)
+        self.bare_validator = Validator(model, objective, group)  # it keeps what the host gives with no seeds
 
     def measure(self, progress: Progress, fossils: bool = True) -> Measurement:
         """It costs one device sync, and a few more where restarts have to be tried."""
@@ -91,14 +93,19 @@ class Measurer:
         start_loss = progress.losses[0] if progress.losses else loss
         metric = self.objective.points(tally, start_loss)
         contributions = {slot: slot.state.contribution_points for group in joined for slot in group}
+        spared: set[SeedSlot] = set()
         for group, without in zip(judged, tallies_without, strict=True):
+            if self.loss_decides and loss < self.objective.mean_loss(without):
+                spared.update(group)
             contribution = metric - self.objective.points(without, start_loss)
             contributions |= dict.fromkeys(group, contribution / len(group))
 
         by_slot = []
         for slot, activations, gradient_rms in zip(slots, found["activations"], found["seed_rms"], strict=True):
             mean, std, dead_share = activations
-            by_slot.append(SlotMeasurement(mean, std, dead_share, gradient_rms, contributions.get(slot)))
+            by_slot.append(
+                SlotMeasurement(mean, std, dead_share, gradient_rms, contributions.get(slot), slot in spared)
+            )
         ranks = 1 if self.group is None else dist.get_world_size(self.group)
         return Measurement(
             loss=loss,

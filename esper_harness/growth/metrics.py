@@ -1,22 +1,35 @@
 """The loss and the metric that suit a model's outputs and labels."""
 
+import itertools
 import math
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import esper_core as core
 from esper_core import UserError
-from esper_harness.growth.host_calls import call_host, inspecting, output_part, unpack
+from esper_harness.growth.host_calls import (
+    all_tensors,
+    call_host,
+    concatenated,
+    inspecting,
+    map_tensors,
+    output_part,
+    unpack,
+)
 
-__all__: list[str] = []
+__all__ = ["WholeSet"]
 
 Metric = Callable[[Any, Any], Tensor | float]  # (output, labels) -> points, the mean over the batch
+NEEDS_ALL = "If it must see the whole validation set, as AUC and F1 do, pass metric=WholeSet(your_metric)"
 IGNORED, VOID = -100, 255  # labels that do not count; the second in masks of 0 and 1
 
 
@@ -32,6 +45,8 @@ class Objective:
         return None
 
     def default_loss(self, output: Any, labels: Any) -> Tensor:
+        if labels is None:
+            raise UserError("the model returns no loss, so a batch must be (inputs, labels), or pass loss_function=")
         raise UserError("the model returns no loss, and its labels match no usual one; pass loss_function=")
 
     def loss(self, output: Any, labels: Any) -> Tensor:
@@ -42,8 +57,8 @@ class Objective:
 
     def sums(self, output: Any, labels: Any) -> list[Tensor | float]:
         """The batch's weight, then whatever `points` needs."""
-        counted = labels if isinstance(labels, Tensor) else output_part(output, "logits")
-        return [1.0 if counted is None else len(counted)]
+        candidates = [labels, output_part(output, "logits"), *all_tensors([labels, output])]
+        return [next((len(x) for x in candidates if isinstance(x, Tensor) and x.ndim), 1)]
 
     def tally(self, output: Any, labels: Any) -> Tensor:
         """[weight x loss, *sums]. Tallies add up over batches and over ranks."""
@@ -51,6 +66,14 @@ class Objective:
         sums = [torch.as_tensor(x, dtype=torch.float32, device=loss.device) for x in self.sums(output, labels)]
         weighted = torch.where(sums[0] > 0, sums[0] * loss, 0.0)  # a batch with no label that counts has a NaN loss
         return torch.cat([x.flatten() for x in (weighted, *sums)])
+
+    def keep(self, output: Any, labels: Any) -> Any:
+        """Whatever `complete` needs of a batch."""
+        return None
+
+    def complete(self, tally: Tensor, kept: list[Any], group: Any) -> Tensor:
+        """The sum of the tallies, with all that cannot be summed over batches."""
+        return tally
 
     def labels(self, tally: Sequence[float]) -> float:
         """How many counted."""
@@ -83,6 +106,43 @@ class OwnMetric(Objective):
 
     def points(self, tally: Sequence[float], start_loss: float) -> float:
         return tally[3] / tally[2]
+
+
+@dataclass(frozen=True, slots=True)
+class WholeSet:
+    """Marks a metric that must see all the validation data at once, as AUC and F1 do: `metric=WholeSet(auc)`.
+
+    It gets the batches' outputs and labels joined, on the CPU. Shorter labels are padded with -100.
+    """
+
+    metric: Metric
+
+    def __call__(self, output: Any, labels: Any) -> Tensor | float:
+        return self.metric(output, labels)
+
+
+@dataclass(frozen=True, slots=True)
+class WholeMetric(OwnMetric):
+    def sums(self, output: Any, labels: Any) -> list[Tensor | float]:
+        return [self.base.sums(output, labels)[0]]
+
+    def keep(self, output: Any, labels: Any) -> Any:
+        return map_tensors(lambda x: x.to("cpu", copy=True), (output, labels))
+
+    def complete(self, tally: Tensor, kept: list[Any], group: Any) -> Tensor:
+        if group is not None:
+            by_rank: list[Any] = [None] * dist.get_world_size(group)
+            dist.all_gather_object(by_rank, kept, group)
+            kept = [batch for batches in by_rank for batch in batches]
+        return torch.cat([tally, tally.new_tensor([float(self.metric(*joined_results(kept)))])])
+
+    def points(self, tally: Sequence[float], start_loss: float) -> float:
+        return tally[2]
+
+
+def joined_results(results: Sequence[tuple[Any, Any]]) -> tuple[Any, Any]:
+    outputs, labels = zip(*results, strict=True)
+    return concatenated(outputs), concatenated(labels, IGNORED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -237,13 +297,32 @@ def by_shape(base: Objective, output: Any, labels: Any, batches: core.Batches) -
     return base
 
 
+def warn_of_averaging(host: nn.Module, batches: core.Batches, objective: OwnMetric) -> None:
+    """Try on a few batches whether the mean of the metric over them is the metric of them all."""
+    unpacked = (unpack(batch, next(host.parameters()).device) for batch in itertools.islice(batches, 3))
+    results = [(call_host(host, inputs), labels) for inputs, labels in unpacked]
+    if len({tuple(x.shape[1:] for x in all_tensors(result)) for result in results}) > 1 or len(results) < 2:
+        return
+    averaged = objective.points(torch.stack([objective.tally(*result) for result in results]).sum(0).tolist(), 0.0)
+    whole = averaged
+    with suppress(Exception):  # a metric that is written for one batch's size or structure is meant to be averaged
+        whole = objective.points(objective.tally(*joined_results(results)).tolist(), 0.0)
+    if not math.isclose(whole, averaged, rel_tol=1e-3, abs_tol=0.01):
+        finding = f"averaged over {len(results)} batches the metric is {averaged:.2f}, and of them as one {whole:.2f}"
+        warnings.warn(f"{finding}. {NEEDS_ALL}", stacklevel=2)
+
+
 @torch.no_grad()
 def choose_objective(
-    host: nn.Module, batches: core.Batches, loss_function: core.LossFunction | None, metric: Metric | None
+    host: nn.Module,
+    batches: core.Batches,
+    loss_function: core.LossFunction | None,
+    metric: Metric | None,
+    batch: core.Batch = None,
 ) -> Objective:
-    """From the host's output for the first batch, and from the labels."""
+    """From the labels, and from the host's output for one `batch`: by default the first."""
     with inspecting(host):
-        inputs, labels = unpack(next(iter(batches)), next(host.parameters()).device)
+        inputs, labels = unpack(next(iter(batches)) if batch is None else batch, next(host.parameters()).device)
         with SigmoidWatch() as watch:
             output = call_host(host, inputs)
             if loss_function is not None:
@@ -252,8 +331,11 @@ def choose_objective(
         if isinstance(objective, BinaryAccuracy):
             objective = replace(objective, probabilities=watch.holds_probabilities(logits_of(output)))
         if metric is not None:
-            objective = OwnMetric(base=objective, metric=metric)
+            kind = WholeMetric if isinstance(metric, WholeSet) else OwnMetric
+            objective = kind(base=objective, metric=metric)
         tally = objective.tally(output, labels).tolist()
-    if metric is not None and math.isfinite(tally[0]) and not math.isfinite(tally[3]):
-        raise UserError("the metric is not finite on the first validation batch")
+        if type(objective) is OwnMetric:
+            if math.isfinite(tally[0]) and not math.isfinite(tally[3]):
+                raise UserError(f"the metric is not finite on the first validation batch. {NEEDS_ALL}")
+            warn_of_averaging(host, batches, objective)
     return objective

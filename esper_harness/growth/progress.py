@@ -9,6 +9,7 @@ from torch import Tensor
 __all__: list[str] = []
 
 HOST = -1
+MAX_LOSSES = 128  # kept one by one, since adding each to a sum would cost a step more
 
 
 @dataclass(slots=True)
@@ -30,21 +31,34 @@ class Progress:
     twin_flops: float = 0.0
     unmeasured_epochs: int = 0  # since the last validation
     measured_train_loss: float = 0.0  # of the epoch before that validation
+    rolled_back: bool = False  # the epoch of that validation
     # The rest is of the epoch in hand.
     epoch_steps: int = 0
     passes: int = 0  # backward passes since the last step
     train_losses: list[Tensor] = field(default_factory=list)
+    summed_losses: int = 0  # that have gone into the first of them
+    peak_rate: float = 0.0  # of the host's optimiser
     gradient_rms: dict[int, Tensor] = field(default_factory=dict)  # by slot; the host's under HOST
 
     def train_loss(self, like: Tensor) -> Tensor:
         """The mean over this epoch's steps. Micro-batches' losses add up to their step's, as their gradients do."""
+        return self.total_loss(like) / (self.epoch_steps or self.summed_losses + len(self.train_losses) or 1)
+
+    def total_loss(self, like: Tensor) -> Tensor:
         losses = torch.stack([torch.zeros_like(like), *(loss.to(like) for loss in self.train_losses)])
-        total = losses.nan_to_num(0.0, 0.0, 0.0).sum()  # a NaN that did harm shows elsewhere
-        return total / (self.epoch_steps or len(self.train_losses) or 1)
+        return losses.nan_to_num(0.0, 0.0, 0.0).sum()  # a NaN that did harm shows elsewhere
+
+    def add_loss(self, loss: Tensor) -> None:
+        if len(self.train_losses) >= MAX_LOSSES:
+            self.summed_losses += len(self.train_losses) - 1
+            self.train_losses = [self.total_loss(loss)]
+        self.train_losses.append(loss)
 
     def close_epoch(self) -> None:
         self.epoch += 1
         self.acted = False
         self.epoch_steps = 0
         self.train_losses = []
+        self.summed_losses = 0
+        self.peak_rate = 0.0
         self.gradient_rms = {}

@@ -36,6 +36,7 @@ def after_each_step(optimizer: Optimizer, method: Callable[[], None]) -> Removab
     """The method is held weakly, or the optimiser and its owner would keep each other, and the host, in memory."""
     reference = weakref.WeakMethod(method)
 
+    @torch.compiler.disable  # the optimiser's step may be compiled
     def hook(*arguments: Any) -> None:
         if alive := reference():
             alive()
@@ -55,11 +56,13 @@ class SeedTrainer:
         self.optimizers: dict[SeedSlot, FlatOptimizer] = {}
         self.seeds: dict[SeedSlot, nn.Module] = {}  # the ones that the optimisers were made for
         self.gradients: dict[Tensor, Tensor] = {}  # summed since the last step
+        self.overflows: list[Tensor] = []  # for each seed in the last pass, under loss scaling
         self.host_peak = 0.0
         self.schedule()
         sound = any(
             isinstance(host_optimizer, kind) and low <= self.host_peak <= high for kind, low, high in SOUND_RATES
         )
+        self.given_rate = seed_lr
         self.seed_lr = seed_lr or ("host" if sound else SEED_LR)
 
     def schedule(self) -> float:
@@ -102,6 +105,7 @@ class SeedTrainer:
         gradients = [p.grad for p in parameters if p.grad is not None]
         if gradients and loss_scale is not None:  # an overflow zeroes the whole gradient, with no device sync
             finite = nn.utils.get_total_norm(gradients).isfinite()
+            self.overflows.append(~finite)
             gradients = [torch.where(finite, gradient / loss_scale, 0.0) for gradient in gradients]
         for parameter, gradient in zip(parameters, gradients, strict=True):
             earlier = self.gradients.get(parameter)
@@ -142,7 +146,8 @@ class SeedTrainer:
         return {"seed_lr": self.seed_lr, "host_peak": self.host_peak, "seeds": seeds}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.seed_lr, self.host_peak = saved["seed_lr"], saved["host_peak"]
+        self.seed_lr = self.given_rate or saved["seed_lr"]
+        self.host_peak = saved["host_peak"]
         self.optimizers, self.seeds, self.gradients = {}, {}, {}
         self.follow_slots()
         for index, optimizer in saved["seeds"].items():

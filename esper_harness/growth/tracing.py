@@ -5,7 +5,7 @@ import inspect
 import itertools
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from esper_core import CausalAttention, Inputs, Layout, Place, Site, UserError, count_params, first_tensor, main_output
-from esper_harness.growth.host_calls import call_host, inspecting, own_modules, repeat_first
+from esper_harness.growth.host_calls import Example, as_example, call_host, inspecting, own_modules
 
 __all__: list[str] = []
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d)
+MATRIX_LAYERS = (*CONVOLUTIONS, nn.Linear, nn.Embedding)
 ATTENTIONS = (CausalAttention, nn.MultiheadAttention)
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm, nn.InstanceNorm2d, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 WEIGHTED = (*CONVOLUTIONS, nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.RNNBase)
@@ -27,7 +28,7 @@ MASK_WORDS = re.compile("mask|cache|past")
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """One run of one module, in a forward pass of two samples."""
+    """One run of one module, in a forward pass of an `Example`."""
 
     name: str
     module: nn.Module
@@ -64,10 +65,13 @@ def batch_axis(small: Any, large: Any) -> int | None:
     return axes[0] if len(axes) == 1 else None
 
 
-def trace(host: nn.Module, example: Inputs) -> list[Call]:
-    """Every submodule's run, in the order in which they finish. A pass with three samples finds the batch axes."""
-    larger = {call.name: call for call in record_calls(host, repeat_first(example, 3))}
-    calls = record_calls(host, repeat_first(example, 2))
+def trace(host: nn.Module, inputs: Inputs | Example) -> list[Call]:
+    """Every submodule's run, in the order in which they finish. A pass with more samples finds the batch axes."""
+    example = as_example(inputs)
+    if example.large is None:
+        return [replace(call, input_batch_axis=0, output_batch_axis=0) for call in record_calls(host, example.small)]
+    larger = {call.name: call for call in record_calls(host, example.large)}
+    calls = record_calls(host, example.small)
     for i, call in enumerate(calls):
         other = larger.get(call.name, call)
         output_axis = batch_axis(main_output(call.output), main_output(other.output))
@@ -146,6 +150,39 @@ def input_layout(call: Call, calls: Sequence[Call]) -> Layout:
     return find_layout(call.input, call.input_batch_axis or 0, not convolves and call.input.ndim < 4, width)
 
 
+def follow_a_feature(
+    host: nn.Module, inputs: Inputs, calls: Sequence[Call], call: Call, of_input: bool
+) -> Tensor | None:
+    """How a call's input or output changes when the last matrix layer before it changes its first feature."""
+    moment = call.started if of_input else call.finished
+    writers = [c for c in calls if isinstance(c.module, MATRIX_LAYERS) and c.finished <= moment]
+    if not writers:
+        return None
+
+    def raise_first_feature(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        output = output.clone()
+        output.select(1 if isinstance(module, CONVOLUTIONS) else -1, 0).add_(1 + 2 * output.abs().max())
+        return output
+
+    with writers[-1].module.register_forward_hook(raise_first_feature):
+        other = next((c for c in record_calls(host, inputs) if c.name == call.name), call)
+    before, after = (c.input if of_input else main_output(c.output) for c in (call, other))
+    assert before is not None and after is not None
+    return (after - before).abs().float()
+
+
+def checked_layout(layout: Layout, change: Callable[[], Tensor | None]) -> Layout:
+    """Where a tensor is as long at both ends, as a square map may be, the `change` of one feature shows their axis."""
+    axes = [axis for axis in range(2 + len(layout.positions)) if axis != layout.batch_axis]
+    other = axes[0] if layout.feature_axis == axes[-1] else axes[-1]
+    if not layout.positions or layout.positions[0 if other == axes[0] else -1] != layout.width:
+        return layout
+    seen = change()
+    if seen is None or not seen.select(other, 0).sum() > 1.2 * seen.select(layout.feature_axis, 0).sum():
+        return layout
+    return find_layout(seen, layout.batch_axis, other == axes[-1], layout.width)
+
+
 def find_source(call: Call, since: int, calls: Sequence[Call]) -> Call | None:
     """Where the block begins that ends in `call`. The previous slot finished at `since`; for the first slot, at -1."""
     root = calls[-1]
@@ -214,7 +251,9 @@ def paired_names(names: Sequence[str], calls: Sequence[Call]) -> set[str]:
     return {name for block, norm in norms.items() if norm and norm.name in names for name in (block, norm.name)}
 
 
-def probe(host: nn.Module, names: Sequence[str], calls: Sequence[Call], pairs: bool = False) -> list[Site]:
+def probe(
+    host: nn.Module, names: Sequence[str], example: Inputs | Example, calls: Sequence[Call], pairs: bool = False
+) -> list[Site]:
     """The site of each named module, in the order in which they run. With `pairs`, some may be `Site.paired`."""
     modules = own_modules(host)
     check_slot_names(names, slot_problems(host, calls))
@@ -222,15 +261,19 @@ def probe(host: nn.Module, names: Sequence[str], calls: Sequence[Call], pairs: b
     causal = calls[-1].input is None or calls[-1].input.ndim < 4
     channels_last = any(p.ndim == 4 and p.stride(3) != 1 for p in host.parameters())
     paired = paired_names(names, calls) if pairs else set()
+    follow = functools.partial(follow_a_feature, host, as_example(example).small, calls)
     sites: list[Site] = []
     since = -1
     for call in (call for call in calls if call.name in names):
-        layout = output_layout(call, calls)
+        layout = checked_layout(output_layout(call, calls), functools.partial(follow, call, of_input=False))
         source = call if call.name in paired else find_source(call, since, calls)
         block = [c.module for c in calls if since < c.finished <= call.finished]
         place = describe_place(call.name, len(sites) / max(1, len(names) - 1), layout, block)
         holder = find_holder(call, calls, modules)
-        source_layout = input_layout(source, calls) if source else None
+        source_layout = None
+        if source:
+            change = functools.partial(follow, source, of_input=True)
+            source_layout = checked_layout(input_layout(source, calls), change)
         site = Site(
             place, layout, holder, source.name if source else None, source_layout, channels_last, masked, causal
         )

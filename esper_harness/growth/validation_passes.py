@@ -5,7 +5,7 @@ host, which is as in the last epoch.
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ import esper_core as core
 from esper_core import SeedSlot, UserError
 from esper_harness.growth.grown_model import Group, GrownModel
 from esper_harness.growth.host_calls import all_tensors, call_host, muting, own_modules, own_parameters, unpack
+from esper_harness.growth.metrics import Objective
 from esper_harness.growth.tracing import is_activation
 
 __all__: list[str] = []
@@ -52,11 +53,12 @@ class Unchanging(NamedTuple):
     """The last validation of a host in which nothing trains."""
 
     batches: list[core.Batch]
-    tallies: list[Tensor]  # for each batch
+    first_tally: Tensor
+    tallies: Tensor
 
     def holds_for(self, batches: core.Batches, first_tally: Tensor) -> bool:
         same_batches = isinstance(batches, list | tuple) and list(map(id, batches)) == list(map(id, self.batches))
-        return same_batches and torch.equal(first_tally, self.tallies[0].to(first_tally))
+        return same_batches and torch.equal(first_tally, self.first_tally.to(first_tally))
 
 
 def is_plain(output: Any) -> bool:
@@ -135,9 +137,10 @@ def agree(tried: Sequence[Tensor], output: Any) -> bool:
 class Validator:
     """Restarts are tried against a whole pass on one batch, every time: a path's weight may leave zero."""
 
-    def __init__(self, model: GrownModel, tally: Callable[[Any, Any], Tensor]) -> None:
+    def __init__(self, model: GrownModel, objective: Objective, group: Any = None) -> None:
         self.model = model
-        self.tally = tally
+        self.objective = objective
+        self.group = group
         paths = [slot.site.place.name.split(".") for slot in model.slots]
         above = {".".join(path[:depth]) for path in paths for depth in range(len(path))}
         modules = own_modules(model.host)
@@ -253,7 +256,8 @@ class Validator:
         right = {slot: self.is_link(slot) for slot in groups if few or self.is_link(slot)}
         earlier, self.unchanging = self.unchanging, None
         activations = None
-        sums: list[Tensor] = []
+        sums: list[Tensor] = []  # for each batch, a row with all seeds and one without each group
+        kept: list[list[Any]] = []  # likewise
         with (
             core.evaluating(self.model),
             core.random_stream(0, self.model.device),
@@ -261,19 +265,25 @@ class Validator:
         ):
             for seen in self.main_passes(batches, list(groups), None if few or fixed else frozen):
                 # A slot that this batch never reached made no difference to it.
-                rows = dict.fromkeys([None, *groups], self.tally(seen.output, seen.labels))
+                rows = dict.fromkeys([None, *groups], self.take_in(seen.output, seen.labels))
                 for slot in reversed(seen.restarts):  # the last first, so that what a skipped module stores is right
                     if slot in groups:
                         output = self.without(groups[slot], seen.restarts[slot], seen.inputs, right)
-                        rows[slot] = self.tally(output, seen.labels)
-                sums.append(torch.stack(list(rows.values())))
+                        rows[slot] = self.take_in(output, seen.labels)
+                sums.append(torch.stack([tally for tally, _ in rows.values()]))
+                kept.append([part for _, part in rows.values()])
                 if len(sums) == 1:
                     activations = seen.activations
-                    if fixed and earlier and earlier.holds_for(batches, sums[0]):
-                        sums = earlier.tallies
-                        break
+                    if fixed and earlier and earlier.holds_for(batches, sums[0]) and activations is not None:
+                        self.unchanging = earlier
+                        return Validation(earlier.tallies, activations)
         if activations is None:
             raise UserError("the validation batches are empty; pass a list or a DataLoader, which can be read again")
+        totals = zip(torch.stack(sums).sum(0), zip(*kept, strict=True), strict=True)
+        tallies = torch.stack([self.objective.complete(tally, list(parts), self.group) for tally, parts in totals])
         if fixed and is_list:
-            self.unchanging = Unchanging(list(batches), sums)
-        return Validation(torch.stack(sums).sum(0), activations)
+            self.unchanging = Unchanging(list(batches), sums[0], tallies)
+        return Validation(tallies, activations)
+
+    def take_in(self, output: Any, labels: Any) -> tuple[Tensor, Any]:
+        return self.objective.tally(output, labels), self.objective.keep(output, labels)

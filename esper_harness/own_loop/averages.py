@@ -2,30 +2,33 @@
 
 import gc
 import warnings
+import weakref
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 import esper_core as core
 from esper_harness.growth.grown_model import GrownModel
-from esper_harness.growth.host_calls import map_tensors, own_parameters
+from esper_harness.growth.host_calls import first_numbers, own_parameters, to_device
+from esper_harness.own_loop.anchoring import lift_anchors
 from esper_harness.own_loop.wrappers import unwrap
 
 __all__: list[str] = []
 
 
-def is_average_of(host: nn.Module, other: nn.Module) -> bool:
-    """Whether a module of the host's class looks like a copy that does not train."""
-    ours, theirs = own_parameters(host), own_parameters(other)
-    idle = not other.training or not any(p.requires_grad for p in theirs)
-    return idle and [p.shape for p in ours] == [p.shape for p in theirs]
+def find_copies(host: nn.Module) -> tuple[bool, list[nn.Module]]:
+    """Whether the host's class has an `AveragedModel`, and its other instances that no optimiser trains.
 
-
-def has_an_average(host: nn.Module) -> bool:
-    """One that was made before the grower has no link to it, so it has to be looked for."""
-    modules = [item for item in gc.get_objects() if type(item) in (AveragedModel, type(host)) and item is not host]
-    wrapped = any(type(getattr(item, "module", None)) is type(host) for item in modules)
-    return wrapped or any(type(item) is type(host) and is_average_of(host, item) for item in modules)
+    One that was made before the grower has no link to it, so it has to be looked for.
+    """
+    kinds = (AveragedModel, type(host), torch.optim.Optimizer)
+    found = [item for item in gc.get_objects() if issubclass(type(item), kinds) and item is not host]
+    averaged = any(type(getattr(item, "module", None)) is type(host) for item in found)
+    trained = {p for item in found for group in vars(item).get("param_groups", ()) for p in group["params"]}
+    shapes = [p.shape for p in own_parameters(host)]
+    alike = [item for item in found if type(item) is type(host) and [p.shape for p in item.parameters()] == shapes]
+    return averaged, [item for item in alike if trained.isdisjoint(item.parameters())]
 
 
 class Mirrors:
@@ -33,10 +36,12 @@ class Mirrors:
         self.model = model
         self.copies: list[GrownModel] = []
         self.looked_for_averages = False
+        self.suspects: weakref.WeakKeyDictionary[nn.Module, Tensor] = weakref.WeakKeyDictionary()
 
     def add(self, other: nn.Module, example: core.Inputs, blueprints: core.Blueprints) -> None:
         other = unwrap(other.module if isinstance(other, AveragedModel) else other).host
-        example = map_tensors(lambda x: x.to(next(other.parameters()).device), example)
+        lift_anchors(other)
+        example = to_device(example, next(other.parameters()).device)
         names = [slot.site.place.name for slot in self.model.slots]
         self.copies.append(GrownModel(other, names, example, blueprints, self.model.rules))
         self.follow()
@@ -50,11 +55,17 @@ class Mirrors:
                 if theirs.seed is not None and theirs.seed is not earlier:
                     theirs.load_state_dict(ours.state_dict(), strict=False)
 
-    def warn_of_an_average_left_out(self) -> None:
-        if self.copies or self.looked_for_averages:
+    def warn_of_an_average_left_out(self, planted: bool) -> None:
+        """A plain copy shows itself as one when its weights move, though nothing trains them."""
+        if self.copies:
             return
-        self.looked_for_averages = True
-        if has_an_average(self.model.host):
+        left_out = any(not torch.equal(first_numbers(other), numbers) for other, numbers in self.suspects.items())
+        if planted and not self.looked_for_averages:
+            self.looked_for_averages = True
+            left_out, others = find_copies(self.model.host)
+            self.suspects.update({other: first_numbers(other) for other in others})
+        if left_out:
+            self.suspects.clear()
             warnings.warn(
                 "a copy of this model does not get the seeds that are planted after it was made. If it is a moving "
                 "average, such as an AveragedModel, call grower.mirror(average) once, or the average will be wrong",

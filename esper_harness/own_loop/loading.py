@@ -1,10 +1,15 @@
-"""Load a grown model, to use it or to train it further."""
+"""Save a model's seeds, and load a grown model, to use it or to train it further."""
 
 import pickle
+import warnings
+import zipfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import safetensors
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -12,13 +17,19 @@ import esper_core as core
 from esper_core import UserError
 from esper_harness.base.checkpoint import check_version, load_checkpoint
 from esper_harness.base.errors import describe
+from esper_harness.base.files import write_atomic
 from esper_harness.growth.generations import KNOWN_BLUEPRINTS
-from esper_harness.growth.grown_model import GrownModel
+from esper_harness.growth.grown_model import GrownModel, weight_beside
 from esper_harness.growth.host_calls import own_modules, slots_of
+from esper_harness.own_loop.anchoring import common_start, lift_anchors, new_holder, renamed, set_anchor
+from esper_harness.own_loop.undoing import Undo
+from esper_harness.own_loop.wrappers import unwrap
 
-__all__ = ["load_grown"]
+__all__ = ["load_grown", "save_seeds"]
 
 EXPORT_VERSION = 3
+PEFT_PREFIX = "base_model.model"
+BASE_SHAPES = "esper_base_model_shapes"  # the key that marks a file of seeds alone
 
 
 def weights_file(file: Path) -> Path:
@@ -32,19 +43,48 @@ def load_grown(
 ) -> Any:
     """Rebuild a grown model, with a fresh `host` unless it was a built-in one. Pass any `blueprints` of your own.
 
-    From what --export saved, it returns a `GrownModel`. From a grown host's state dict, a .pt or .safetensors file of
-    one, or a `save_pretrained` folder, it returns `host`, with the saved weights and seeds.
+    From what --export saved, it returns a `GrownModel`. From a grown host's state dict, a .pt, .ckpt or .safetensors
+    file of one, or a `save_pretrained` folder, it returns `host`, with the saved weights and seeds. From a file of
+    `save_seeds`, it returns `host` with those seeds, and its own weights.
     """
     blueprints = {**KNOWN_BLUEPRINTS, **blueprints}
     if not isinstance(file, Mapping):
         file = Path(file)
-        if file.name.endswith(".grown.pt") or weights_file(file).is_file() or file.suffix == ".pt2":
+        if is_export(file):
             return load_export(file, host, blueprints)
     if host is None:
         raise UserError("a state dict holds no architecture: pass a fresh model as `host`")
     state = dict(file) if isinstance(file, Mapping) else read_state(file, host)
-    load_seeds(host, state, blueprints)
+    undo = Undo()
+    with undo.call():
+        undo.note_attributes(*host.modules())
+        lift_anchors(host)
+        load_state(host, state, blueprints)
+        set_anchor(host)
     return host
+
+
+def is_export(file: Path) -> bool:
+    """Its weights, or its program. That may have been given any name, but not one of a state dict's."""
+    if file.name.endswith(".grown.pt") or file.suffix == ".pt2":
+        return True
+    if not (zipfile.is_zipfile(file) and weights_file(file).is_file()):
+        return False
+    with zipfile.ZipFile(file) as archive:
+        return any(name.endswith("/esper.json") for name in archive.namelist())
+
+
+def save_seeds(model: nn.Module, path: str | Path) -> None:
+    """Write the model's seeds alone, as safetensors. `load_grown(path, base_model)` puts them on a model."""
+    host = unwrap(model).host
+    seeds, own = split_seeds(host.state_dict())
+    if not seeds:
+        warnings.warn(f"the model has no seeds, so {path} holds none", stacklevel=2)
+    tensors = {prefix + name: x for prefix, seed in seeds.items() for name, x in seed.items()}
+    tensors = {name: x.detach().cpu().contiguous() for name, x in tensors.items()}
+    shapes = {name: list(x.shape) for name, x in own.items() if isinstance(x, Tensor)}
+    tensors[BASE_SHAPES] = core.to_record(shapes)
+    write_atomic(Path(path), safetensors.torch.save(tensors))
 
 
 def load_export(file: Path, host: nn.Module | None, blueprints: core.Blueprints) -> GrownModel:
@@ -63,39 +103,101 @@ def load_export(file: Path, host: nn.Module | None, blueprints: core.Blueprints)
     return model
 
 
+def is_safetensors(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return file.suffix == ".safetensors" or stream.read(10)[8:] == b'{"'
+
+
 def read_state(path: Path, host: nn.Module) -> dict[str, Any]:
     files = sorted(path.glob("model*.safetensors")) if path.is_dir() else [path] * path.is_file()
     if not files:
         raise UserError(f"there is no saved model at {path}")
-    if files[0].suffix != ".safetensors":
-        try:
+    try:
+        if not is_safetensors(files[0]):
             return torch.load(path, "cpu", weights_only=True)
-        except (RuntimeError, EOFError, KeyError, pickle.UnpicklingError) as error:
-            raise UserError(f"{path} is damaged, or is not a state dict: {describe(error).splitlines()[0]}") from error
-    from safetensors.torch import load_file  # whoever wrote such a file has the package
-
-    state = {key: value for file in files for key, value in load_file(file).items()}
+        state = {key: value for file in files for key, value in safetensors.torch.load_file(file).items()}
+    except (RuntimeError, EOFError, KeyError, IndexError, pickle.UnpicklingError, safetensors.SafetensorError) as error:
+        raise UserError(f"{path} is damaged, or is not a state dict: {describe(error).splitlines()[0]}") from error
     if path.is_dir() and hasattr(host, "from_pretrained"):  # it may save the host's own weights under other names
-        seeds = tuple(key.removesuffix(core.RECORD) for key in state if key.endswith(core.RECORD))
-        own = type(host).from_pretrained(path).state_dict()  # type: ignore[attr-defined]
-        for prefix in seeds:
-            site = core.Site.from_dict(core.from_record(state[prefix + core.RECORD])["site"])
-            own |= {f"{site.path}.{key.removeprefix(prefix)}": state[key] for key in state if key.startswith(prefix)}
-        return own
+        seeds = {prefix + name: x for prefix, seed in split_seeds(state)[0].items() for name, x in seed.items()}
+        return type(host).from_pretrained(path).state_dict() | seeds  # type: ignore[attr-defined]
     return state
 
 
-def load_seeds(host: nn.Module, state: dict[str, Any], blueprints: core.Blueprints) -> None:
-    """Give `host` a slot for each saved seed, then load everything. A wrapper's prefix, such as DDP's, is dropped."""
-    present = {slot.site.path for slot in slots_of(host)}
+def split_seeds(state: Mapping[str, Any]) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
+    """Each seed's entries by their prefix, and the host's own."""
+    prefixes = tuple(key.removesuffix(core.RECORD) for key in state if key.endswith(core.RECORD))
+    seeds = {p: {key.removeprefix(p): state[key] for key in state if key.startswith(p)} for p in prefixes}
+    return seeds, {key: value for key, value in state.items() if not key.startswith(prefixes)}
+
+
+def site_in(host: nn.Module, seed: Mapping[str, Tensor]) -> core.Site:
+    """Where a saved seed belongs. The model may have gained or lost a wrapper, such as peft's, since it grew."""
+    site = core.Site.from_dict(core.from_record(seed[core.RECORD])["site"])
     modules = own_modules(host)
-    for key in [key for key in state if key.endswith(core.RECORD)]:
-        site = core.Site.from_dict(core.from_record(state[key])["site"])
-        if missing := {site.place.name, site.holder, site.source or ""} - modules.keys():
-            raise UserError(f"the saved model has a seed at {min(missing)}, and this host has no such module")
-        slot = core.SeedSlot(site, blueprints, core.Rules())
-        if slot.site.path not in present:
-            slot.attach(host)
+    for old in ("", PEFT_PREFIX) if site.place.name.startswith(PEFT_PREFIX) else ("",):
+        for new in wrapper_names(host):
+            found = renamed(site, old, new)
+            if {found.place.name, found.source or ""} <= modules.keys():
+                return replace(found, holder=new_holder(found, modules))
+    raise UserError(f"the saved model has a seed at {site.place.name}, and this host has no such module")
+
+
+def wrapper_names(host: nn.Module) -> list[str]:
+    """The names of the host, and of each module inside it that holds all its weights."""
+    common = common_start([name.split(".")[:-1] for name, _ in host.named_parameters()])
+    return [".".join(common[:length]) for length in range(len(common) + 1)]
+
+
+def slot_at(host: nn.Module, site: core.Site, blueprints: core.Blueprints) -> core.SeedSlot:
+    """The one that is there, or a new one."""
+    for slot in slots_of(host):
+        if slot.site.place.name == site.place.name:
+            slot.blueprints = dict(blueprints) | slot.blueprints
+            return slot
+    slot = core.SeedSlot(site, blueprints, core.Rules())
+    slot.attach(host)
+    return slot
+
+
+def load_state(host: nn.Module, state: dict[str, Any], blueprints: core.Blueprints) -> None:
+    """The saved seeds take the place of any that the host has."""
+    if "pytorch-lightning_version" in state:
+        state = state["state_dict"]
+    if any(key.endswith("seeds.0._extra_state") for key in state):
+        raise UserError(
+            "this state dict has format version 1, which does not say where its seeds grew. Load it as that release "
+            "did: GrownModel(host, slots, example).load_state_dict(state)"
+        )
+    seeds, own = split_seeds(state)
+    sites = [site_in(host, seed) for seed in seeds.values()]
+    for slot in slots_of(host):
+        slot.empty(core.SlotState())
+        slot.loaded = True
+    if BASE_SHAPES in own:
+        check_shapes(host, core.from_record(own[BASE_SHAPES]))
+    else:
+        load_own_weights(host, own)
+    for site, seed in zip(sites, seeds.values(), strict=True):
+        slot = slot_at(host, site, blueprints)
+        slot.become(core.from_record(seed.pop(core.RECORD)), weight_beside(host, slot.site.holder))
+        slot.load_state_dict(seed)
+
+
+def check_shapes(host: nn.Module, saved: Mapping[str, list[int]]) -> None:
+    """Of the weights that both have, inside their wrappers."""
+    inside = wrapper_names(host)[-1]
+    common = common_start([name.split(".")[:-1] for name in saved])
+    theirs = {".".join(name.split(".")[len(common) :]): shape for name, shape in saved.items()}
+    ours = {name: list(p.shape) for name, p in host.get_submodule(inside).named_parameters() if name in theirs}
+    differing = [name for name in ours if ours[name] != theirs[name]]
+    if differing:
+        name = differing[0]
+        raise UserError(f"these seeds grew on another model: its {name} is {theirs[name]}, and this one's {ours[name]}")
+
+
+def load_own_weights(host: nn.Module, state: dict[str, Any]) -> None:
+    """A wrapper's prefix, such as DDP's, is dropped."""
     names = host.state_dict().keys()
     prefixes = sorted({key.removesuffix(name) for name in list(names)[:4] for key in state if key.endswith(name)})
     prefix = max(prefixes, key=lambda prefix: sum(prefix + name in state for name in names), default="")

@@ -50,11 +50,11 @@ class OptimizerFollower:
         """Whether another optimiser than ours has stepped."""
         if passes == 1:
             weight = next((p for p in reversed(self.weights) if p.grad is not None), None)
-            self.watched = None if weight is None else (weight, first_numbers(weight).clone())
+            self.watched = None if weight is None else (weight, watched_numbers(weight).clone())
         # SAM and L-BFGS move the weights between the passes of one step.
         elif self.watched and passes in WATCHED_PASSES and not isinstance(self.optimizer, torch.optim.LBFGS):
             watched, earlier = self.watched
-            return not torch.allclose(first_numbers(watched).to(earlier), earlier, 0, 0, equal_nan=True)
+            return not torch.allclose(watched_numbers(watched).to(earlier), earlier, 0, 0, equal_nan=True)
         return False
 
     def go_alone(self) -> None:
@@ -70,5 +70,5 @@ class OptimizerFollower:
             self.hook.remove()
 
 
-def first_numbers(weight: Tensor) -> Tensor:
+def watched_numbers(weight: Tensor) -> Tensor:
     return weight.detach().flatten()[:WATCHED_NUMBERS]

@@ -1,11 +1,13 @@
 """A grower's report: what was planted where and why, and what it cost."""
 
 import itertools
+import math
 from types import MappingProxyType
 from typing import Any
 
-from esper_harness.growth.epoch_cycle import Growth
-from esper_harness.growth.grown_model import Group, contribution_of
+from esper_harness.growth.epoch_cycle import CONTRIBUTION_NOISE, Growth
+from esper_harness.growth.grown_model import Group
+from esper_harness.growth.measuring import Measurement
 
 __all__: list[str] = []
 
@@ -19,23 +21,39 @@ TOLD_EVENTS = MappingProxyType(
 )
 
 
-def seed_line(group: Group) -> str:
-    state = group[0].state
+def seed_line(group: Group, growth: Growth, seen: Measurement) -> str:
     places = ", ".join(slot.site.place.name for slot in group)
     size = f"{sum(slot.state.params for slot in group):,} parameters"
-    if len(group) > 1:
-        worth = (
-            "are not measured yet"
-            if state.contribution_points is None
-            else f"contribute {contribution_of(group):+.2f} points"
-        )
-        return f"{places} have {state.blueprint}: {size}; together they {worth}."
-    worth = (
-        "is not measured yet"
-        if state.contribution_points is None
-        else f"contributes {contribution_of(group):+.2f} points"
+    has, it, is_, contributes = (
+        ("has", "it", "is", "contributes") if len(group) == 1 else ("have", "together they", "are", "contribute")
     )
-    return f"{places} has {state.blueprint}: {size}; it {worth}."
+    start = f"{places} {has} {group[0].state.blueprint}: {size}; {it}"
+    found = seen.slots[growth.model.slots.index(group[0])]
+    if found.contribution_points is None:
+        return f"{start} {is_} not measured yet."
+    points = found.contribution_points * len(group)
+    noise = 2 * CONTRIBUTION_NOISE / math.sqrt(seen.labels)
+    line = f"{start} {contributes} {points:+.2f} points."
+    if abs(points) < noise:
+        line += f" That is within the noise of {seen.labels:,.0f} validation labels, about {noise:.2f} points."
+    if points <= 0 and found.spared:
+        line += " Your loss is lower with it; pass metric= to judge by a measure of your own."
+    return line
+
+
+def why_nothing_was_planted(growth: Growth, has_controller: bool) -> str:
+    model = growth.model
+    smallest = min((size for sizes in model.sizes for size in sizes.values()), default=None)
+    if not has_controller:
+        return "the grower has no controller, and was not told to plant"
+    if smallest is None:
+        return "no blueprint fits any of the slots"
+    if smallest > model.room:
+        return f"the smallest seed has {smallest:,} parameters, and there is room for {int(model.room):,} (max_params)"
+    if not growth.epoch:
+        return "no epoch has ended yet"
+    prices = f"rent={growth.prices.rent:g} and compute_rent={growth.prices.compute_rent:g}"
+    return f"the controller chose to wait in each of {growth.epoch} epochs, at {prices}"
 
 
 def event_lines(events: list[dict[str, Any]]) -> list[str]:
@@ -53,24 +71,26 @@ def event_lines(events: list[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def write_report(growth: Growth, own_seconds: float, seconds: float) -> str:
+def write_report(growth: Growth, seen: Measurement, has_controller: bool, own_seconds: float, seconds: float) -> str:
     state, model = growth.state, growth.model
     lines = [
-        f"After {state.epoch} of {state.epochs} epochs, the validation {state.metric} is {state.val_accuracy:.2f}. "
+        f"After {state.epoch} of {state.epochs} epochs, the validation {state.metric} is {seen.metric:.2f}. "
         f"It began at {state.start_accuracy:.2f}."
     ]
-    if state.unmeasured_epochs:
-        lines[0] += f" It was last measured after epoch {state.epoch - state.unmeasured_epochs}."
     told = [event for event in growth.events if event["event"] in TOLD_EVENTS]
     lines += event_lines(told)
-    lines += map(seed_line, model.groups())
+    lines += [seed_line(group, growth, seen) for group in model.groups()]
 
     added = model.params - model.host_params
-    if not added:
-        lines.append("The model has no seeds." if told else "Nothing was planted.")
-    flops = max(0, growth.progress.train_flops / (growth.progress.twin_flops or 1) - 1)
+    if not added and any(event["event"] == "germinated" for event in told):
+        lines.append("The model has no seeds.")
+    elif not added:
+        lines.append(f"Nothing was planted: {why_nothing_was_planted(growth, has_controller)}.")
+    usage = growth.usage()
+    training = max(0, growth.progress.train_flops / (growth.progress.twin_flops or 1) - 1)
+    inference = max(0, usage.inference_flops / (usage.twin_inference_flops or 1) - 1)
     lines.append(
-        f"Cost: {added:,} parameters ({added / model.host_params:+.1%}) and {flops:+.1%} training FLOPs. "
-        f"Setting up and measuring took {own_seconds:.1f} s of {seconds:.1f} s."
+        f"Cost: {added:,} parameters ({added / model.host_params:+.1%}), {inference:+.1%} inference FLOPs and "
+        f"{training:+.1%} training FLOPs. Setting up and measuring took {own_seconds:.1f} s of {seconds:.1f} s."
     )
     return "\n".join(lines)

@@ -1,5 +1,6 @@
 """Choose places for slots in a model that does not name any."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from torch import Tensor, nn
@@ -8,11 +9,10 @@ import esper_core as core
 from esper_core import UserError
 from esper_harness.growth.generations import Generation
 from esper_harness.growth.host_calls import output_part, own_modules, own_parameters
-from esper_harness.growth.tracing import CONVOLUTIONS, Call, opening_norm, slot_problems
+from esper_harness.growth.tracing import MATRIX_LAYERS, Call, opening_norm, slot_problems
 
 __all__: list[str] = []
 
-MATRIX_LAYERS = (*CONVOLUTIONS, nn.Linear, nn.Embedding)
 NOT_A_PLACE = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.Flatten, nn.Dropout, nn.Dropout2d, core.GlobalPool)
 OUTSIDE_THE_BLOCKS = (nn.Embedding, nn.LayerNorm, nn.RMSNorm)
 
@@ -91,21 +91,6 @@ class Outline:
         return self.in_order(max(repeated, key=lambda names: sum(map(self.size, names)), default=[]))
 
 
-def check_batch_first(calls: Sequence[Call]) -> None:
-    """Esper takes an input's first axis for the batch. A recurrent or attention layer shows where that is wrong."""
-    for call in calls:
-        if (
-            isinstance(call.module, nn.RNNBase | nn.MultiheadAttention)
-            and call.input is not None
-            and call.input.ndim == 3
-        ):
-            if call.input_batch_axis == int(call.module.batch_first):
-                raise UserError(
-                    f"{call.name} takes the first axis of the model's input for time. Give the model batches with "
-                    "their samples along the first axis, and transpose them in its forward"
-                )
-
-
 def pick_slots(host: nn.Module, calls: Sequence[Call], generation: Generation) -> list[str]:
     """Evenly spread among the model's repeated blocks or, if it has none, the ends of its layers."""
     outline = Outline(host, calls)
@@ -117,7 +102,12 @@ def pick_slots(host: nn.Module, calls: Sequence[Call], generation: Generation) -
     else:
         found = outline.repeated_blocks() or ends
     if not found:
-        raise UserError("--slots: found no place for a slot in this host; name some modules")
+        problems = Counter(problem for name, problem in outline.problems.items() if problem and outline.size(name))
+        cause = "".join(f"Of its modules, {count} cannot have one: each {why}. " for why, count in problems.items())
+        raise UserError(
+            f"--slots: found no place for a slot in this host; name some modules. {cause}"
+            "A slot must fire once, and get a float tensor with 2, 3 or 4 axes"
+        )
     count = min(len(found), generation.most_slots)
     names = [found[round(i * (len(found) - 1) / max(1, count - 1))] for i in range(count)]
     if generation.pairs_slots:

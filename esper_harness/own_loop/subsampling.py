@@ -5,14 +5,16 @@ import itertools
 import math
 import operator
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
 
 import esper_core as core
-from esper_harness.growth.host_calls import all_tensors, map_tensors, unpack
+from esper_harness.growth.host_calls import all_tensors, concatenated, labels_of, map_tensors, parts_of, unpack
+from esper_harness.own_loop.batch_reading import Reading
 
 __all__: list[str] = []
 
@@ -29,6 +31,7 @@ MIN_LABELS = 1024
 # A frozen host's gains are large, and its runs often short. Its sample shrinks to this share of the whole training,
 # but to no less than a quarter.
 FROZEN_SHARE = 1 / 16
+MAX_STREAMED_BATCHES = 1000  # data with no length may have no end
 
 
 class Unit(NamedTuple):
@@ -41,27 +44,57 @@ class Unit(NamedTuple):
     splittable: bool
 
 
+class SamplePlan(NamedTuple):
+    size: int | None  # None for one that suits the training's steps
+    steps: int | None
+    decisions: int
+    batch_size: int
+    frozen: bool  # the host, mostly
+    by_row: bool  # whether batches may be split along their first axis
+
+
 class Sample(NamedTuple):
     batches: list[core.Batch]
     settled_interval: int  # the decisions between two validations of a settled model
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, Mapping | tuple | list):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from leaves(part)
-    else:
-        yield value
+def leaves(value: Any) -> list[Any]:
+    parts = parts_of(value)
+    return [value] if parts is None else [leaf for part in parts for leaf in leaves(part)]
 
 
 def has_rows(batch: core.Batch) -> bool:
     """Whether it is all tensors, with one row for each sample."""
-    parts = list(leaves(batch))
+    parts = [part for part in leaves(batch) if part is not None]
     return all(isinstance(x, Tensor) and x.ndim and len(x) == len(parts[0]) for x in parts)
 
 
 def samples_in(batch: core.Batch) -> int:
-    return len(all_tensors(unpack(batch, torch.device("cpu"))[0])[0])
+    """Where the samples are not the first tensor's rows, the labels tell their number."""
+    inputs, labels = (batch, labels_of(batch)) if isinstance(batch, Mapping) else batch
+    lengths = [len(x) for x in all_tensors([inputs] if has_rows(batch) else [labels, inputs]) if x.ndim]
+    return lengths[0] if lengths else 1
+
+
+def has_length(batches: core.Batches) -> bool:
+    source = batches.dataset if isinstance(batches, DataLoader) else batches
+    return isinstance(source, Sized)
+
+
+def seems_endless(batches: core.Batches) -> bool:
+    return not has_length(batches) and any(True for _ in itertools.islice(batches, MAX_STREAMED_BATCHES, None))
+
+
+def enough_of(batches: core.Batches, samples: int) -> core.Batches:
+    """Of a long DataLoader, batches from all over it; of a stream, its start; of anything else, all."""
+    if not has_length(batches):
+        return itertools.islice(batches, max(MAX_STREAMED_BATCHES, samples))
+    if type(batches) is DataLoader and batches.batch_sampler and not isinstance(batches.dataset, IterableDataset):
+        indices = list(batches.batch_sampler)
+        if len(indices) > samples:
+            chosen = random.Random(0).sample(indices, samples)
+            return DataLoader(batches.dataset, batch_sampler=chosen, collate_fn=batches.collate_fn)
+    return batches
 
 
 def labels_in(unit: Unit) -> int:
@@ -70,7 +103,7 @@ def labels_in(unit: Unit) -> int:
     return int((labels >= 0).sum()) if is_classes else unit.samples
 
 
-def draw_units(batches: Iterable[core.Batch], size: int) -> tuple[list[Unit], int]:
+def draw_units(batches: Iterable[core.Batch], size: int, by_row: bool) -> tuple[list[Unit], int]:
     """Enough for `size` samples, in random order, and the largest batch's size. It reads all, as data may be sorted."""
     rng = random.Random(0)
     numbers = itertools.count()
@@ -78,7 +111,7 @@ def draw_units(batches: Iterable[core.Batch], size: int) -> tuple[list[Unit], in
     held = largest = 0
     for batch in batches:
         rows = samples_in(batch)
-        splittable = has_rows(batch)
+        splittable = by_row and has_rows(batch)
         largest = max(largest, rows)
         for row in range(rows if splittable else 1):
             key = rng.random()
@@ -93,20 +126,16 @@ def draw_units(batches: Iterable[core.Batch], size: int) -> tuple[list[Unit], in
     return sorted(kept, reverse=True), largest
 
 
-def smallest_size(units: Sequence[Unit]) -> int:
-    """The fewest samples that are not too noisy."""
+def smallest_size(units: Sequence[Unit], share: float = 1.0) -> int:
+    """The fewest samples that are not too noisy, or that have this `share` of the labels which that takes."""
     samples = labels = 0
     for unit in units:
-        if samples >= MIN_SAMPLES or (samples >= MIN_SAMPLES_WITH_MANY_LABELS and labels >= MIN_LABELS):
+        has_many_labels = samples >= share * MIN_SAMPLES_WITH_MANY_LABELS and labels >= share * MIN_LABELS
+        if has_many_labels or samples >= share * MIN_SAMPLES:
             break
         samples += unit.samples
         labels += labels_in(unit)
     return samples
-
-
-def joined(rows: list[core.Batch]) -> core.Batch:
-    columns = iter(zip(*map(all_tensors, rows), strict=True))
-    return map_tensors(lambda _: torch.cat(next(columns)), rows[0])
 
 
 def in_batches(units: Sequence[Unit], largest: int) -> list[core.Batch]:
@@ -126,22 +155,21 @@ def in_batches(units: Sequence[Unit], largest: int) -> list[core.Batch]:
         left = list(alike)
         while left:
             size = min(next(sizes), largest)
-            batches.append(joined(left[:size]))
+            batches.append(concatenated(left[:size]))
             left = left[size:]
     return batches + [unit.batch for unit in units if not unit.splittable]
 
 
-def draw_sample(batches: core.Batches, size: int | None, steps: int | None, decisions: int, frozen: bool) -> Sample:
-    """Of the given `size`, or of one that suits a training of this many `steps`."""
-    stream = iter(batches)
-    first = next(stream)
-    trained = (steps or 0) * min(samples_in(first), LARGEST_ASSUMED_BATCH)
+def draw_sample(batches: core.Batches, reading: Reading, plan: SamplePlan) -> Sample:
+    size, steps, decisions, batch_size, frozen, by_row = plan
+    trained = (steps or 0) * min(batch_size, LARGEST_ASSUMED_BATCH)
     affordable = round(MEASURED_SHARE * trained / decisions)
-    units, largest = draw_units(itertools.chain([first], stream), size or max(MIN_SAMPLES, affordable))
+    most = size or max(MIN_SAMPLES, affordable)
+    units, largest = draw_units(map(reading, enough_of(batches, most)), most, by_row)
     if size is None:
         floor = smallest_size(units)
         if frozen:
-            floor = min(floor, max(math.ceil(floor / 4), round(FROZEN_SHARE * trained)))
+            floor = min(floor, max(smallest_size(units, 1 / 4), round(FROZEN_SHARE * trained)))
         size = max(floor, affordable)
     before = itertools.accumulate((unit.samples for unit in units), initial=0)
     units = [unit for unit, samples in zip(units, before, strict=False) if samples < size]

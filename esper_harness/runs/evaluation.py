@@ -165,7 +165,9 @@ def verdict(rows: Sequence[Row], split: str, metric: str, validation_gain: float
         finding = "growth made no clear difference"
     else:
         finding = "growth helped" if gain.mean > 0 else "growth did harm"
-    text = f"Verdict: {finding}: {gain} points of {split} {metric}, for {added:.1%} more parameters."
+    flops = fmean(row["train_flops"] / row["twin_train_flops"] - 1 if row["twin_train_flops"] else 0.0 for row in rows)
+    cost = f"{added:.1%} more parameters and {flops:.1%} more training FLOPs"
+    text = f"Verdict: {finding}: {gain} points of {split} {metric}, for {cost}."
     if disputed:
         text += f" On validation data the difference is {validation_gain:+.2f}."
     if len(rows) == 1:

@@ -40,23 +40,27 @@ class GrowthEnv(gymnasium.Env[Observation, int]):
     ) -> None:
         args = args or Experiment()
         args.check()
-        self.env = Environment(prepare(args, blueprints))
+        setup = prepare(args, blueprints)
+        self.env = Environment(setup)
+        self.slots = len(setup.slots)  # in the zoo, the most that a host has
         self.observe = observe
         self.reward = reward or core.make_reward(core.RewardConfig(), gamma=1.0)
         self.state: State = self.env.reset(task_id("train", 0, 0))
         self.layout = growth_spec(self.state, observe)
-        slots, offered = range(len(self.state.slots)), range(len(self.state.blueprints))
+        slots, offered = range(self.slots), range(len(self.state.blueprints))
         self.actions = (
             WAIT,
             *(Action(Op.GERMINATE, s, b, blend) for s in slots for b in offered for blend in range(len(BLENDS))),
             *(Action(op, slot) for op in (Op.CULL, Op.FOSSILIZE) for slot in slots),
         )
         self.action_space = gymnasium.spaces.Discrete(len(self.actions))  # type: ignore[assignment]
-        bound = 1.0 if observe is observe_blended.observe else np.inf
+        bound = 1.0 if observe is observe_blended.observe and not setup.task.has_variants() else np.inf
         self.observation_space = gymnasium.spaces.Box(-bound, bound, self.observation().shape, np.float32)
 
     def observation(self) -> Observation:
-        return np.concatenate([x.numpy().ravel() for x in encode([self.state], self.observe, self.layout)[:3]])
+        return np.concatenate(
+            [x.numpy().ravel() for x in encode([self.state], self.observe, self.layout, self.slots)[:3]]
+        )
 
     def action_masks(self) -> NDArray[np.bool_]:
         legal = set(self.state.legal)

@@ -52,7 +52,7 @@ def prepare(args: Experiment, blueprints: core.Blueprints = core.BLUEPRINTS) -> 
     if not slots and (folder := resumed_folder(args)):  # another release may have picked others
         slots = read_record(folder)["environment"]["slots"]
     calls = trace(host, example)
-    sites = probe(host, slots or pick_slots(host, calls, generation), calls)
+    sites = probe(host, slots or pick_slots(host, calls, generation), example, calls)
     return replace(setup, slots=tuple(site.place.name for site in sites))
 
 

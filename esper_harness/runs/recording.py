@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
+import esper_core as core
 from esper_core import Action, Controller, Episode, Reward, State, UserError
 from esper_harness.base.checkpoint import check_version
 from esper_harness.base.files import atomic, write_atomic
@@ -20,7 +21,7 @@ from esper_harness.base.ranks import gather, patient_group, share_out
 from esper_harness.episodes.pool import Pool
 from esper_harness.episodes.vector import Obs, Spec, encode, episode_rewards, growth_spec
 from esper_harness.growth.features import Observe
-from esper_harness.growth.generations import has_identity_seeds
+from esper_harness.growth.generations import has_identity_seeds, table_with
 from esper_harness.runs.prepare import own_code
 from esper_harness.runs.run import Run
 from esper_harness.runs.run_folder import ADDED_IN_VERSION_2, read_record, resumed_folder
@@ -156,6 +157,12 @@ class Transitions:
     actions: Tensor
     rewards: Tensor
     tasks: Tensor  # [episodes]: equal where two episodes played the same task
+
+    @property
+    def blueprints(self) -> core.Blueprints:
+        """The table that was recorded with. `BLUEPRINTS` leaves the choice to the task, which may have its own."""
+        table = table_with(self.spec.blueprints)
+        return table if tuple(table) == tuple(self.spec.blueprints) else core.BLUEPRINTS
 
 
 def load_transitions(

@@ -23,6 +23,7 @@ from typing import (
 import tyro
 
 from esper_core import NotNegative, Prices, Range, Usage, UserError
+from esper_harness.base.files import cache_folder
 from esper_harness.base.machine import Machine
 
 if TYPE_CHECKING:
@@ -238,6 +239,7 @@ class Experiment:
             raise UserError(f"--num-envs times --epochs is over the limit of {MAX_STEPS_AT_ONCE:,} steps at once")
         if self.evaluation.eval_episodes == 0 and (self.export or self.evaluation.controls):
             raise UserError("--export and --controls need --eval-episodes above 0")
+        check_writable("the cache, which ESPER_CACHE can move", cache_folder() / "twins" / "twin.json")
         check_writable("--export", self.export)
         check_writable("--run-dir", self.run_dir and self.run_dir / "args.json")
 

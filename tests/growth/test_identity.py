@@ -147,6 +147,7 @@ def test_stopping_early_also_removes_a_harmful_seed():
     garden = garden_of("cnn")
     garden.plant(1, "identity.adapter", batches=40)
     garden.model.slots[1].seed.out.bias.data.normal_(0, 300)
+    garden.grower.growth.governor.active = False  # or it would mend the seed
     assert garden.grower.detach().state_dict().keys() == core.cnn_host(1, 4, (8, 8), {}).state_dict().keys()
 
 

@@ -218,7 +218,7 @@ class Counted:
 def test_a_whole_run_of_the_plan_on_a_frozen_host_costs_under_four_passes_and_ends_measured(head):
     counted = Counted(head)
     middle = counted.train(64)
-    assert middle.unmeasured_epochs == 6 and "last measured after epoch 2" in counted.grower.report()
+    assert middle.unmeasured_epochs == 6
     state = counted.train(64)
     assert state.validation_labels == 256 and counted.samples < 4 * 256
     x, y = (torch.cat(part) for part in zip(*counted.grower.growth.measurer.validation, strict=True))
@@ -267,7 +267,7 @@ def test_no_backward_pass_goes_through_a_frozen_front_without_a_seed_and_setting
     host, calls = frozen(), []
     host[0].register_forward_hook(lambda module, args, output: calls.append(output))
     grower = Grower(host, None, [(X, Y)], 4, blueprints=TABLE)
-    assert [len(output) for output in calls] == [512, 3, 2, 2, 512, 2]  # the metric; the trace; FLOPs; validation
+    assert [len(output) for output in calls] == [3, 2, 512, 2, 512, 2]  # the trace; the metric; FLOPs; validation
     grower.act(planting(grower.state, 1, SEED + "_onward"))
     train(host, grower, 2)
     assert not calls[-1].requires_grad and grower.model.slots[1].seed.out.weight.any()

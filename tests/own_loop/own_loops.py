@@ -60,7 +60,7 @@ class Script:
     def act(self, states, memory):
         assert dist.get_rank() == 0
         plan = {0: Action(Op.GERMINATE, 0, 2), 1: Action(Op.GERMINATE, 1, 8), 2: Action(Op.FOSSILIZE, 0)}
-        plan |= {3: Action(Op.CULL, 1), 4: Action(Op.GERMINATE, 1, 1), 7: Action(Op.GERMINATE, 1, 0)}
+        plan |= {3: Action(Op.CULL, 1), 4: Action(Op.GERMINATE, 1, 1)}
         return [plan.get(states[0].epoch, WAIT)], memory
 
 

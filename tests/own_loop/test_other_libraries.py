@@ -3,6 +3,7 @@
 import functools
 import runpy
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ from esper_core import Op
 from esper_harness.growth.host_calls import slots_of
 from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
 from esper_harness.own_loop.grower import Grower
-from esper_harness.own_loop.loading import load_grown
+from esper_harness.own_loop.loading import load_grown, save_seeds
+from heuristic_baseline import Everywhere
 
 # One process imports them, since that takes long.
 pytestmark = pytest.mark.xdist_group("other libraries")
@@ -116,3 +118,115 @@ def test_the_lightning_example_grows_and_its_callback_resumes(capsys):
         lightning.Trainer(max_epochs=4, callbacks=[growth, saver], logger=False).fit(model, data, ckpt_path=resume)
         results.append(model.state_dict())
     assert same(*results) and len(results[0]) > 4
+
+
+def frozen_gpt2():
+    torch.manual_seed(0)
+    return gpt2().requires_grad_(False)
+
+
+def with_lora():
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["c_attn", "c_proj"], fan_in_fan_out=True, init_lora_weights=False)
+    return peft.get_peft_model(frozen_gpt2(), config)
+
+
+def logits(model):
+    return model.eval()(input_ids=padded(gpt2)["input_ids"]).logits
+
+
+def test_a_peft_model_grows_on_its_own_loss_and_keeps_its_seeds_through_a_merge():
+    model, batch = with_lora().eval(), padded(gpt2)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+    plan = Everywhere("identity.bypass_low_rank", at_once=True)
+    grower = Grower(model, optimizer, [batch], 4, plan, steps=24)
+    for _ in range(24):
+        (loss := model(**batch).loss).backward()
+        grower.step(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    grown = logits(grower.detach())
+    assert grower.state.val_loss == pytest.approx(model(**batch).loss.item(), rel=1e-4) and len(slots_of(model)) == 4
+    with pytest.warns(UserWarning, match="save_seeds"):
+        model.save_pretrained("adapter", save_embedding_layers=False)
+    save_seeds(model, "seeds.safetensors")
+    import peft
+
+    again = load_grown("seeds.safetensors", peft.PeftModel.from_pretrained(frozen_gpt2(), "adapter"))
+    merged_first = peft.PeftModel.from_pretrained(frozen_gpt2(), "adapter").merge_and_unload()
+    merged = model.merge_and_unload()
+    merged.save_pretrained("merged")
+    others = again, merged, load_grown("merged", gpt2()), load_grown("seeds.safetensors", merged_first)
+    for other in others:
+        torch.testing.assert_close(logits(other), grown, atol=1e-4, rtol=1e-4)
+    further = Grower(merged.requires_grad_(False), None, [batch], 2, plan)
+    assert further.state.val_loss == pytest.approx(grower.state.val_loss, rel=1e-3)
+
+
+def test_a_model_with_other_labels_and_no_logits_is_measured_by_sample():
+    from transformers import BertForQuestionAnswering
+
+    model = BertForQuestionAnswering(bert().config).requires_grad_(False).eval()
+    data = {"input_ids": torch.randint(16, (18, 8)), "start_positions": torch.randint(8, (18,))}
+    data["end_positions"] = data["start_positions"]
+    batches = [{name: column[rows] for name, column in data.items()} for rows in (slice(16), slice(16, 18))]
+    state = Grower(model, None, batches, 2, metric=lambda output, y: y["start_positions"].float().mean()).state
+    assert state.val_loss == pytest.approx(model(**data).loss.item()) and state.validation_labels == 18
+    assert state.val_accuracy == pytest.approx(data["start_positions"].float().mean().item())
+
+
+@pytest.mark.parametrize("build", [frozen_gpt2, with_lora])
+def test_a_trainer_resumes_its_growth_from_a_checkpoint_anywhere(build):
+    from transformers import Trainer, TrainingArguments
+
+    from esper_harness import GrowerCallback
+
+    batch = padded(gpt2)
+    data = [{name: column[i] for name, column in batch.items()} for i in range(15)]
+
+    def trained(folder, resume=None):
+        options = {"max_steps": 24, "save_steps": 10, "gradient_accumulation_steps": 2, "disable_tqdm": True}
+        settings = TrainingArguments(
+            folder, report_to=[], label_names=["labels"], remove_unused_columns=False, **options
+        )
+        trainer = Trainer(build(), settings, train_dataset=data, eval_dataset=data)
+        growth = GrowerCallback(trainer, controller=Everywhere("identity.bypass_low_rank", at_once=True))
+        trainer.add_callback(growth)
+        with warnings.catch_warnings(record=True) as caught:
+            trainer.train(resume)
+        assert not any("belong" in str(warning.message) for warning in caught)
+        return logits(trainer.model), growth.grower.events
+
+    whole, events = trained("first")
+    resumed, resumed_events = trained("second", "first/checkpoint-10")
+    assert torch.equal(whole, resumed) and events == resumed_events and not torch.equal(whole, logits(build()))
+    Path("first/checkpoint-20/grower.pt").unlink()
+    with pytest.raises(core.UserError, match=r"has no grower\.pt"):
+        trained("third", "first/checkpoint-20")
+
+
+def test_lightning_finds_a_rate_trains_in_true_bf16_and_its_checkpoint_loads_onto_a_bare_module():
+    import lightning
+
+    from esper_harness import LightningGrower
+
+    class Regressor(runpy.run_path(str(ROOT / "examples/lightning_callback.py"))["Regressor"]):
+        lr = 0.01
+
+        def predict_step(self, batch):
+            return self(batch[0])
+
+    warnings.simplefilter("ignore")
+    x = torch.randn(64, 4)
+    data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, x[:, :1] * x[:, 1:2]), 16)
+    growth, model = LightningGrower(data, controller=Everywhere("identity.mlp")), Regressor()
+    trainer = lightning.Trainer(max_epochs=8, callbacks=[growth], logger=False, precision="bf16-true")
+    lightning.pytorch.tuner.Tuner(trainer).lr_find(model, data, num_training=4, update_attr=False)
+    trainer.fit(model, data)
+    trainer.save_checkpoint("model.ckpt")
+    assert growth.grower.state.done and growth.grower.state.val_accuracy > 40
+    expected = model(x.bfloat16())
+    assert torch.equal(load_grown("model.ckpt", Regressor().bfloat16())(x.bfloat16()), expected)
+    predicted = torch.cat(trainer.predict(Regressor(), data, ckpt_path="model.ckpt"))
+    torch.testing.assert_close(predicted, expected, atol=0.05, rtol=0.05)  # Lightning casts the seeds too

@@ -374,7 +374,7 @@ def test_between_epochs_the_model_is_the_one_that_was_measured_and_steps_need_no
     assert ends == [50 * (epoch + 1) // 16 for epoch in range(16)]
     report = grower.report().splitlines()
     assert "Epoch 0: planted transformer.mlp_small in 0 (every slot gets one)." in report
-    assert report[-1].startswith("Cost: 576 parameters (+505.3%) and +") and len(report) == 5
+    assert report[-1].startswith("Cost: 576 parameters (+505.3%), +533.3% inference FLOPs and +") and len(report) == 5
 
 
 @pytest.mark.parametrize(
@@ -446,7 +446,8 @@ def test_two_ranks_end_with_equal_weights_through_a_planting_a_cull_and_a_rollba
         finish(process)
     first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))
     assert same(first["weights"], second["weights"]) and first["events"] == second["events"]
-    assert [e["cause"] for e in first["events"] if e["event"] == "culled"][:2] == ["controller", "non-finite loss"]
+    causes = [e["cause"] for e in first["events"] if e["event"] in ("culled", "rollback")]
+    assert causes[:2] == ["controller", "non-finite loss"] and any(key.endswith("centre") for key in first["weights"])
     assert first["metric"] == pytest.approx(100 * (first["hits"] + second["hits"]) / 160) and first["metric"] > 85
 
 
@@ -634,7 +635,7 @@ class Reader(nn.Module):
 
 
 def site_of(host, name, example):
-    return probe(host, [name], trace(host, example))[0]
+    return probe(host, [name], example, trace(host, example))[0]
 
 
 def test_features_are_found_after_a_recurrent_layer_and_a_channels_first_norm():
@@ -648,7 +649,7 @@ def test_features_are_found_after_a_recurrent_layer_and_a_channels_first_norm():
     assert site.layout.feature_axis == 1
 
 
-def test_a_frozen_host_with_any_output_and_an_input_that_is_no_batch_can_run_backward_and_time_first_is_refused():
+def test_a_frozen_host_with_any_output_and_an_input_that_is_no_batch_can_run_backward():
     tokens, options = (
         torch.randint(4, (5, 6)),
         {"loss_function": lambda output, y: output["out"].sum(), "slots": ["rnn"]},
@@ -658,8 +659,6 @@ def test_a_frozen_host_with_any_output_and_an_input_that_is_no_batch_can_run_bac
     (loss := host(tokens)["out"].sum()).backward()
     grower.step(loss)
     assert grower.state.epoch == 1
-    with pytest.raises(UserError, match="rnn takes the first axis of the model's input for time"):
-        Grower(Reader(False).requires_grad_(False), None, [(tokens, tokens)], steps=4, **options)
 
 
 def test_other_hooks_see_the_seed_whenever_they_were_added():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from esper_core import Prices, Rules, UserError, derive_seed
+from esper_harness.growth.generations import Generation
 from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
 from esper_harness.tasks.data.dataset import Data, prepare_data
 from esper_harness.tasks.data.readers import ImageOptions, is_text
@@ -74,6 +75,12 @@ class Zoo(Task):
             return list(itertools.product(names, STARTS))
         problem = "tokens" if self.data.context else "images"
         return [(name, "scratch") for name in names if FAMILIES[name].problem == problem]
+
+    def suit_generation(self, generation: Generation) -> None:
+        if generation.name == "blended":
+            raise UserError(
+                "the zoo's hosts differ in layout, so it needs blueprints that fit any: IDENTITY_BLUEPRINTS"
+            )
 
     def variant(self, number: int) -> ZooTask:
         draws = Draws(number, KIND)

@@ -1,0 +1,82 @@
+"""Make a call all or nothing: note what it may change, and put that back if it raises."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from esper_harness.growth.flat_optimizer import FlatOptimizer
+
+__all__: list[str] = []
+
+CONTAINERS = (dict, list, set, deque)
+
+
+def put_back(thing: Any, saved: dict[str, Any], contents: list[tuple[Any, Any]]) -> None:
+    for name in getattr(thing, "__dict__", {}).keys() - saved.keys():
+        del vars(thing)[name]
+    for name, value in saved.items():
+        object.__setattr__(thing, name, value)
+    for container, content in contents:  # in place, since others refer to them, as a hook's handle does
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(content)
+
+
+@torch.no_grad()
+def copy_back(tensors: list[Tensor], copies: list[Tensor]) -> None:
+    for tensor, saved in zip(tensors, copies, strict=True):
+        tensor.copy_(saved)
+
+
+class Undo:
+    def __init__(self) -> None:
+        self.steps: list[Callable[[], object]] | None = None
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        """One inside another is a part of that. Both run outside inference mode, whose tensors could not train."""
+        if self.steps is not None:
+            yield
+            return
+        steps = self.steps = []
+        try:
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+                yield
+        except BaseException:
+            for step in reversed(steps):
+                step()
+            raise
+        finally:
+            self.steps = None
+
+    def add(self, step: Callable[..., object], *arguments: Any) -> None:
+        assert self.steps is not None
+        self.steps.append(functools.partial(step, *arguments))
+
+    def note_attributes(self, *things: Any) -> None:
+        """Each one's attributes, and what its lists and dicts hold."""
+        for thing in things:
+            saved = dict(vars(thing)) if hasattr(thing, "__dict__") else {n: getattr(thing, n) for n in thing.__slots__}
+            contents = [(value, value.copy()) for value in saved.values() if isinstance(value, CONTAINERS)]
+            self.add(put_back, thing, saved, contents)
+
+    def note_tensors(self, tensors: Iterable[Tensor]) -> None:
+        tensors = list(tensors)
+        self.add(copy_back, tensors, [tensor.detach().clone() for tensor in tensors])
+
+    def note_gradients(self, weights: Iterable[nn.Parameter]) -> None:
+        for weight in weights:
+            self.add(setattr, weight, "grad", weight.grad)
+
+    def note_optimizer(self, optimizer: FlatOptimizer) -> None:
+        """All that a step changes."""
+        self.note_attributes(optimizer)
+        self.note_tensors(weight for group in optimizer.param_groups for weight in group["params"])
+        if optimizer.gradient is not None:
+            self.note_tensors(moment for vectors in optimizer.vectors for moment in vectors.moments)
+        for state in (*optimizer.state.values(), *optimizer.param_groups):
+            self.add(state.update, dict(state))

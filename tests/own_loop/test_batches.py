@@ -1,0 +1,201 @@
+"""Batches of any structure, and the metrics that judge them."""
+
+import itertools
+import warnings
+from collections import namedtuple
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from esper_core import Action, Op, UserError
+from esper_harness import Grower, WholeSet
+from heuristic_baseline import Everywhere
+
+X = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
+Y = (X[:, 0] * X[:, 1] > 0).long()  # no linear host can learn this
+Pair = namedtuple("Pair", "left right")
+
+
+@dataclass(frozen=True)
+class Record:
+    x: torch.Tensor
+    y: torch.Tensor
+
+
+class Graph:
+    """Opaque, as the batches of graph libraries are."""
+
+    x = X
+
+
+class Reads(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.read, self.body, self.head = read, nn.Linear(4, 16), nn.Linear(16, 2)
+        self.requires_grad_(False)
+
+    def forward(self, *args, **kwargs):
+        return self.head(self.body(self.read(*args, **kwargs)))
+
+
+def grow(host, validation, loss_of, steps=48, **options):
+    options = {"controller": Everywhere("identity.mlp"), "seed_lr": 0.02, "slots": ["body"]} | options
+    grower = Grower(host, None, validation, 4, steps=steps, **options)
+    for _ in range(steps):
+        (loss := loss_of()).backward()
+        grower.step(loss)
+    return grower
+
+
+BATCHES = {
+    "a named tuple": ((Pair(X[:, :2], X[:, 2:]), Y), lambda pair: torch.cat([pair.left, pair.right], 1)),
+    "a dict as one argument": (({"x": X}, Y), lambda inputs: inputs["x"]),
+    "a dict with its labels": ({"x": X, "label": Y}, lambda batch: batch["x"]),
+    "labels of another name": ({"x": X, "target": Y}, lambda x: x),
+    "three parts": ((X[:, :2], X[:, 2:], Y), lambda left, right: torch.cat([left, right], 1)),
+    "a list of ragged samples": (
+        ([row.repeat(1 + i % 3, 1) for i, row in enumerate(X)], Y),
+        lambda rows: torch.stack([row.mean(0) for row in rows]),
+    ),
+    "samples on the second axis": (((X, X.repeat(3, 1, 1)), Y), lambda x, layers: x / 2 + layers[2] / 2),
+    "strings": (([str(i) for i in range(64)], Y), lambda names: X[[int(name) for name in names]]),
+    "an opaque object": ((Graph(), Y), lambda graph: graph.x),
+}
+
+
+@pytest.mark.parametrize("kind", BATCHES)
+def test_a_batch_of_any_structure_is_measured_as_the_model_takes_it(kind):
+    batch, read = BATCHES[kind]
+    host = Reads(read)
+    grower = grow(host, [batch], lambda: F.cross_entropy(host.head(host.body(X.clone().requires_grad_())), Y))
+    real = 100 * (host.head(host.body(X)).argmax(1) == Y).float().mean().item()
+    assert real > 90 and grower.state.val_accuracy == pytest.approx(real) and grower.state.validation_labels == 64
+
+
+def test_a_batch_that_is_one_object_goes_to_the_users_loss_whole():
+    host = Reads(lambda record: record.x)
+
+    def loss_function(output, record):
+        return F.cross_entropy(output, record.y)
+
+    batch = Record(X, Y)
+    grower = grow(host, [batch], lambda: loss_function(host(batch), batch), loss_function=loss_function)
+    assert grower.state.val_loss == pytest.approx(loss_function(host(batch), batch).item(), rel=1e-4)
+    assert grower.state.val_loss < 0.3
+
+
+def test_a_model_that_takes_time_first_has_its_samples_on_the_second_axis():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.rnn, self.head = nn.Linear(4, 8), nn.GRU(8, 8), nn.Linear(8, 2)
+
+        def forward(self, x):
+            return self.head(self.rnn(self.body(x))[0][-1])
+
+    host, x = Tagger().requires_grad_(False), X.repeat(5, 1, 1)
+    grower = grow(host, [(x, Y)], lambda: F.cross_entropy(host(x), Y), steps=4, validation_samples=16)
+    assert grower.model.slots[0].site.layout.batch_axis == 1
+    assert grower.state.val_loss == pytest.approx(F.cross_entropy(host(x), Y).item())
+
+
+@pytest.mark.parametrize("side", [6, 8])
+@pytest.mark.parametrize("last", [False, True])
+def test_channels_are_found_at_either_end_also_of_a_cube(side, last):
+    class Block(nn.Sequential):
+        def forward(self, x):
+            x = super().forward(x)
+            return x.permute(0, 2, 3, 1).contiguous() if last else x
+
+    blocks = Block(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()), nn.Sequential(nn.Tanh(), nn.Flatten())
+    host = nn.Sequential(*blocks, nn.Linear(8 * side**2, 2)).requires_grad_(False)
+    grower = Grower(host, None, [(torch.randn(64, 3, side, side), Y)], 2, slots=["0"])
+    assert grower.model.slots[0].site.layout.feature_axis == (3 if last else 1)
+
+
+def test_a_model_of_volumes_is_refused_for_its_axes():
+    host = nn.Sequential(nn.Conv3d(1, 4, 1), nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(4, 2))
+    with pytest.raises(UserError, match="5 axes"):
+        Grower(host.requires_grad_(False), None, [(torch.randn(64, 1, 2, 2, 2), Y)], 2)
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        return itertools.repeat((X[:8], Y[:8]))
+
+
+def test_endless_data_is_sampled_and_a_long_loader_is_not_read_through():
+    class Long(Dataset):
+        read = 0
+
+        def __len__(self):
+            return 100_000
+
+        def __getitem__(self, index):
+            Long.read += 1
+            return X[index % 64], int(index >= 50_000)
+
+    def labels(validation, **options):
+        return Grower(Reads(lambda x: x), None, validation, 2, **options).state.validation_labels
+
+    assert labels(DataLoader(Endless(), None), validation_samples=100) == 100
+    assert labels(iter(Endless()), validation_samples=100) == 100
+    with pytest.warns(UserWarning, match="no end in sight"):
+        assert labels(DataLoader(Endless(), None)) == 1000
+    grower = Grower(Reads(lambda x: x), None, DataLoader(Long(), 8), 2, validation_samples=100)
+    assert Long.read < 1000 and 30 < sum(int(y.sum()) for _, y in grower.growth.measurer.validation) < 70
+
+
+@pytest.mark.parametrize("options", [{"steps": 64}, {}])
+def test_the_order_of_ragged_batches_does_not_change_the_offers(options):
+    batches = [(x, x) for x in (torch.randint(16, (32, length)) for length in (1, 3, 20))]
+
+    def offers(batches):
+        host = nn.Sequential(nn.Embedding(16, 24), nn.Linear(24, 16)).requires_grad_(False)
+        state = Grower(host, None, batches, 4, Everywhere("identity.conv"), slots=["0"], **options).state
+        return {blueprint.name for blueprint in state.blueprints if blueprint.params[0]}
+
+    assert "identity.conv" in offers(batches) and offers(batches) == offers(batches[::-1])
+
+
+def auc(output, labels):
+    scores = output[:, 1] - output[:, 0]
+    return 100 * (scores[labels == 1][:, None] > scores[labels == 0]).float().mean()
+
+
+def test_a_metric_of_the_whole_set_sees_it_all_and_one_that_needs_to_is_told():
+    host, order = Reads(lambda x: x), Y.argsort()
+    by_class = list(zip(X[order].split(8), Y[order].split(8), strict=True))
+    before = auc(host(X), Y).item()
+    grower = grow(host, by_class, lambda: F.cross_entropy(host(X), Y), metric=WholeSet(auc))
+    after = auc(host(X), Y).item()
+    assert grower.state.val_accuracy == pytest.approx(after) and after > before + 20
+    assert grower.state.slots[0].contribution_points == pytest.approx(after - before, abs=1e-3)
+    with pytest.raises(UserError, match="WholeSet"):
+        Grower(Reads(lambda x: x), None, by_class, 2, metric=auc)
+    mixed = list(zip(X.split(16), Y.split(16), strict=True))
+    with pytest.warns(UserWarning, match="averaged over 3 batches.*WholeSet"):
+        Grower(Reads(lambda x: x), None, mixed, 2, metric=auc)
+    with warnings.catch_warnings(action="error"):
+        Grower(Reads(lambda x: x), None, mixed, 2, metric=lambda output, y: 100 * (output.argmax(1) == y))
+
+
+def test_a_seed_that_lowers_the_users_loss_is_not_culled_for_accuracy():
+    x = torch.randn(1024, 4)
+    y = (torch.rand(1024) < 0.01 + 0.3 * (x[:, 0].abs() > 1.2)).long()
+    weighted = nn.CrossEntropyLoss(weight=len(y) / y.bincount())
+    host = Reads(lambda x: x)
+    host.head.bias += torch.tensor([1.5, -1.5])
+    options = {"slots": ["body"], "loss_function": weighted, "seed_lr": 0.02}
+    grower = Grower(host, None, [(x, y)], 3, Everywhere("identity.mlp"), **options)
+    for _ in range(3):
+        for _ in range(30):
+            (loss := weighted(host(x), y)).backward()
+            grower.step(loss)
+        state = grower.end_epoch()
+        assert state.slots[0].contribution_points < -5 and Action(Op.CULL, 0) not in state.legal
+    assert grower.detach()(x).argmax(1)[y == 1].float().mean() > 0.6 and "pass metric=" in grower.report()
