@@ -807,6 +807,7 @@ class SeedSlot(nn.Module):
         return y
 
     def __getstate__(self) -> dict[str, Any]:
+        self.hooks[:] = [hook for hook in self.hooks if hook.hooks_dict_ref() is not None]  # a layer may have gone
         return super().__getstate__() | {"source": None, "open_passes": ()}  # neither can be copied
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from custom_host import build
 from torch.utils.data import DataLoader, TensorDataset
 
-from esper_harness.own_loop import Grower  # 1
+from esper_harness import Grower  # 1
 from ppo_lstm_factored import load_controller  # 2
 
 

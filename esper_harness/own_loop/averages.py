@@ -24,6 +24,7 @@ def find_copies(host: nn.Module) -> tuple[bool, list[nn.Module]]:
     """
     kinds = (AveragedModel, type(host), torch.optim.Optimizer)
     found = [item for item in gc.get_objects() if issubclass(type(item), kinds) and item is not host]
+    found = [item for item in found if vars(item)]  # not one whose making has failed
     averaged = any(type(getattr(item, "module", None)) is type(host) for item in found)
     trained = {p for item in found for group in vars(item).get("param_groups", ()) for p in group["params"]}
     shapes = [p.shape for p in own_parameters(host)]

@@ -152,6 +152,7 @@ def test_a_twin_that_is_better_is_exported_instead_and_the_verdict_is_plain(own,
     printed, (row,) = capsys.readouterr().out, rows("run")
     assert "Exported the never-grown twin" in printed and "not run: this host cannot be widened" in printed
     assert printed.splitlines()[-1].startswith("Verdict: growth did harm") and "One task has no interval" in printed
+    assert "% more training FLOPs" in printed.splitlines()[-1]
     (scored,) = score_exports("model.pt2")
     assert scored == pytest.approx(float(row["twin_accuracy"])) and row["twin_accuracy"] != row["accuracy"]
 
