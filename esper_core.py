@@ -884,6 +884,8 @@ class SeedSlot(nn.Module):
                 nn.init.zeros_(self.gate.weight)
                 nn.init.constant_(self.gate.bias, 3.0)  # nearly open
         self.to(like.device, torch.promote_types(like.dtype, torch.float32)).train(self.training)
+        for module in self.modules():
+            vars(module)["qconfig"] = None  # so that quantising the host leaves the seed as it is
         if self.site.channels_last:
             self.to(memory_format=torch.channels_last)
 

@@ -147,6 +147,8 @@ def input_layout(call: Call, calls: Sequence[Call]) -> Layout:
     reader = next((c for c in calls if isinstance(c.module, WEIGHTED) and c.started >= call.started), call)
     convolves = isinstance(reader.module, CONVOLUTIONS)
     width = 0 if reader.input is None else reader.input.shape[1 if convolves else -1]
+    if isinstance(reader.module, nn.LayerNorm):  # a subclass may take its channels first
+        width = reader.module.normalized_shape[-1]
     return find_layout(call.input, call.input_batch_axis or 0, not convolves and call.input.ndim < 4, width)
 
 

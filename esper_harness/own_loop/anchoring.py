@@ -96,8 +96,10 @@ def pull_out(slot: SeedSlot, host: nn.Module) -> core.Site:
                 if slot_of(hooks.pop(number)) is slot:
                     found[role] = name
     site = slot.site
-    place = found.get("place", site.place.name)
-    source = place if site.source == site.place.name else found.get("source", site.source)
+    names = own_modules(host)  # a name that is still there counts, also if it now stands for a wrapper
+    place = site.place.name if site.place.name in names else found.get("place", site.place.name)
+    source = site.source if site.source in names else found.get("source", site.source)
+    source = place if site.source == site.place.name else source
     return replace(site, place=replace(site.place, name=place), source=source, holder=found.get("holder", site.holder))
 
 

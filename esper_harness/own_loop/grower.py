@@ -112,6 +112,8 @@ class Grower:
         started = time.perf_counter()
         check_counts(epochs, steps, validation_samples)
         check_amounts(rent, compute_rent, seed_lr)
+        if controller is not None and not hasattr(controller, "act"):
+            raise UserError("a controller needs a method act(states, memory), which returns (actions, memory)")
         host, prefix, self.group = unwrap(host)
         frozen = trainable_share(host) == 0
         if optimizer is None and (not frozen or seed_lr == "host"):
@@ -427,6 +429,8 @@ class Grower:
 
     def step_seeds(self) -> None:
         """From the optimiser's hook, the step stands even if the epoch's end fails. That is tried again."""
+        if self.detached:
+            return
         with self.undo.call():
             trainer = self.growth.trainer
             self.undo.note_attributes(self.progress, trainer)

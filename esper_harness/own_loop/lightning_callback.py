@@ -17,8 +17,8 @@ __all__ = ["LightningGrower"]
 
 def make_room_for_seeds(module: nn.Module, state: dict[str, Any], *rest: Any) -> None:
     """A hook that lets a bare module load a grown one's state."""
-    for seed in split_seeds(state)[0].values():
-        slot_at(module, site_in(module, seed), KNOWN_BLUEPRINTS)
+    for prefix, seed in split_seeds(state)[0].items():
+        slot_at(module, site_in(module, prefix, seed), KNOWN_BLUEPRINTS)
 
 
 class LightningGrower(lightning.Callback):

@@ -1,5 +1,6 @@
 """Save a model's seeds, and load a grown model, to use it or to train it further."""
 
+import itertools
 import pickle
 import warnings
 import zipfile
@@ -20,7 +21,7 @@ from esper_harness.base.errors import describe
 from esper_harness.base.files import write_atomic
 from esper_harness.growth.generations import KNOWN_BLUEPRINTS
 from esper_harness.growth.grown_model import GrownModel, weight_beside
-from esper_harness.growth.host_calls import own_modules, slots_of
+from esper_harness.growth.host_calls import own_modules, own_parameters, slots_of
 from esper_harness.own_loop.anchoring import common_start, lift_anchors, new_holder, renamed, set_anchor
 from esper_harness.own_loop.undoing import Undo
 from esper_harness.own_loop.wrappers import unwrap
@@ -28,7 +29,7 @@ from esper_harness.own_loop.wrappers import unwrap
 __all__ = ["load_grown", "save_seeds"]
 
 EXPORT_VERSION = 3
-PEFT_PREFIX = "base_model.model"
+WRAPPER_PREFIXES = ("", "base_model.model", "base_model")  # none, and peft's
 BASE_SHAPES = "esper_base_model_shapes"  # the key that marks a file of seeds alone
 
 
@@ -77,12 +78,12 @@ def is_export(file: Path) -> bool:
 def save_seeds(model: nn.Module, path: str | Path) -> None:
     """Write the model's seeds alone, as safetensors. `load_grown(path, base_model)` puts them on a model."""
     host = unwrap(model).host
-    seeds, own = split_seeds(host.state_dict())
+    seeds, _ = split_seeds(host.state_dict())
     if not seeds:
         warnings.warn(f"the model has no seeds, so {path} holds none", stacklevel=2)
     tensors = {prefix + name: x for prefix, seed in seeds.items() for name, x in seed.items()}
     tensors = {name: x.detach().cpu().contiguous() for name, x in tensors.items()}
-    shapes = {name: list(x.shape) for name, x in own.items() if isinstance(x, Tensor)}
+    shapes = {prefix: shapes_beside(host, site_in(host, prefix, seed)) for prefix, seed in seeds.items()}
     tensors[BASE_SHAPES] = core.to_record(shapes)
     write_atomic(Path(path), safetensors.torch.save(tensors))
 
@@ -131,16 +132,21 @@ def split_seeds(state: Mapping[str, Any]) -> tuple[dict[str, dict[str, Tensor]],
     return seeds, {key: value for key, value in state.items() if not key.startswith(prefixes)}
 
 
-def site_in(host: nn.Module, seed: Mapping[str, Tensor]) -> core.Site:
-    """Where a saved seed belongs. The model may have gained or lost a wrapper, such as peft's, since it grew."""
-    site = core.Site.from_dict(core.from_record(seed[core.RECORD])["site"])
+def site_in(host: nn.Module, prefix: str, seed: Mapping[str, Tensor]) -> core.Site:
+    """Where a seed that was saved under this prefix belongs.
+
+    Since it grew, its model may have become a part of another, or have gained or lost a wrapper such as peft's.
+    """
+    grown = core.Site.from_dict(core.from_record(seed[core.RECORD])["site"])
+    then, now = (path.split(".") for path in (grown.path, prefix.removesuffix(".")))
+    shared = len(common_start([then[::-1], now[::-1]]))
+    saved = renamed(grown, ".".join(then[: len(then) - shared]), ".".join(now[: len(now) - shared]))
     modules = own_modules(host)
-    for old in ("", PEFT_PREFIX) if site.place.name.startswith(PEFT_PREFIX) else ("",):
-        for new in wrapper_names(host):
-            found = renamed(site, old, new)
-            if {found.place.name, found.source or ""} <= modules.keys():
-                return replace(found, holder=new_holder(found, modules))
-    raise UserError(f"the saved model has a seed at {site.place.name}, and this host has no such module")
+    for site, old, new in itertools.product((saved, grown), WRAPPER_PREFIXES, wrapper_names(host)):
+        found = renamed(site, old, new)
+        if {found.place.name, found.source or ""} <= modules.keys():
+            return replace(found, holder=new_holder(found, modules))
+    raise UserError(f"the saved model has a seed at {saved.place.name}, and this host has no such module")
 
 
 def wrapper_names(host: nn.Module) -> list[str]:
@@ -170,30 +176,34 @@ def load_state(host: nn.Module, state: dict[str, Any], blueprints: core.Blueprin
             "did: GrownModel(host, slots, example).load_state_dict(state)"
         )
     seeds, own = split_seeds(state)
-    sites = [site_in(host, seed) for seed in seeds.values()]
+    sites = {prefix: site_in(host, prefix, seed) for prefix, seed in seeds.items()}
     for slot in slots_of(host):
         slot.empty(core.SlotState())
         slot.loaded = True
     if BASE_SHAPES in own:
-        check_shapes(host, core.from_record(own[BASE_SHAPES]))
+        for prefix, shapes in core.from_record(own[BASE_SHAPES]).items():
+            check_shapes(host, sites[prefix], shapes)
     else:
         load_own_weights(host, own)
-    for site, seed in zip(sites, seeds.values(), strict=True):
-        slot = slot_at(host, site, blueprints)
+    for prefix, seed in seeds.items():
+        slot = slot_at(host, sites[prefix], blueprints)
         slot.become(core.from_record(seed.pop(core.RECORD)), weight_beside(host, slot.site.holder))
         slot.load_state_dict(seed)
 
 
-def check_shapes(host: nn.Module, saved: Mapping[str, list[int]]) -> None:
-    """Of the weights that both have, inside their wrappers."""
-    inside = wrapper_names(host)[-1]
-    common = common_start([name.split(".")[:-1] for name in saved])
-    theirs = {".".join(name.split(".")[len(common) :]): shape for name, shape in saved.items()}
-    ours = {name: list(p.shape) for name, p in host.get_submodule(inside).named_parameters() if name in theirs}
-    differing = [name for name in ours if ours[name] != theirs[name]]
-    if differing:
-        name = differing[0]
-        raise UserError(f"these seeds grew on another model: its {name} is {theirs[name]}, and this one's {ours[name]}")
+def shapes_beside(host: nn.Module, site: core.Site) -> dict[str, list[int]]:
+    """Of the weights in the slot's module, or else in the last layer before it."""
+    place = host.get_submodule(site.place.name)
+    module = place if own_parameters(place) else host.get_submodule(site.holder)
+    own = set(own_parameters(module))
+    return {name: list(p.shape) for name, p in module.named_parameters() if p in own}
+
+
+def check_shapes(host: nn.Module, site: core.Site, saved: Mapping[str, list[int]]) -> None:
+    for name, shape in shapes_beside(host, site).items():
+        if saved.get(name, shape) != shape:
+            difference = f"at {site.place.name}, its {name} is {saved[name]}, and this one's {shape}"
+            raise UserError(f"these seeds grew on another model: {difference}")
 
 
 def load_own_weights(host: nn.Module, state: dict[str, Any]) -> None:

@@ -24,8 +24,8 @@ class GrowerCallback(TrainerCallback):
     """
 
     def __init__(self, trainer: Any, **options: Any) -> None:
-        if trainer.eval_dataset is None:
-            raise UserError("a grower needs validation data: give the Trainer an eval_dataset")
+        if "validation" not in options and (trainer.eval_dataset is None or isinstance(trainer.eval_dataset, dict)):
+            raise UserError("a grower needs one validation set: give the Trainer one eval_dataset, or pass validation=")
         self.trainer = trainer
         self.options = options
         self.checkpoint: Path | None = None  # that the training resumes from
@@ -36,9 +36,7 @@ class GrowerCallback(TrainerCallback):
         # A callback hears of a checkpoint only after older ones are deleted, and never of where one is loaded from.
         def save_with_grower(folder: str) -> None:
             save(folder)
-            if trainer.args.should_save:
-                with atomic(Path(folder, STATE_FILE)) as file:
-                    torch.save(self.grower.state_dict(), file)
+            self.save(Path(folder))
 
         def load_and_note(folder: str | None) -> None:
             load(folder)
@@ -52,9 +50,10 @@ class GrowerCallback(TrainerCallback):
         checkpoint, self.checkpoint = self.checkpoint, None
         if checkpoint and not (checkpoint / STATE_FILE).is_file():
             raise UserError(f"{checkpoint} has no {STATE_FILE}: it was saved without a GrowerCallback, or cut short")
-        validation = trainer.get_eval_dataloader()
         options = {"steps": state.max_steps} | self.options
-        self.grower = Grower(trainer.model_wrapped, trainer.optimizer, validation, **options)
+        if "validation" not in options:
+            options["validation"] = trainer.get_eval_dataloader()
+        self.grower = Grower(trainer.model_wrapped, trainer.optimizer, **options)
         if checkpoint:
             self.load(checkpoint)
 
@@ -65,11 +64,20 @@ class GrowerCallback(TrainerCallback):
 
         trainer.accelerator.backward = backward
 
+    def on_save(self, args: Any, state: Any, control: Any, **more: Any) -> None:
+        if args.save_only_model:  # the optimiser is not saved then, but a peft model's seeds have no other file
+            self.save(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+
+    def save(self, checkpoint: Path) -> None:
+        if self.trainer.args.should_save:
+            with atomic(checkpoint / STATE_FILE) as file:
+                torch.save(self.grower.state_dict(), file)
+
     def load(self, checkpoint: Path) -> None:
         self.grower.load_state_dict(torch.load(checkpoint / STATE_FILE, "cpu", weights_only=True))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         self.trainer.accelerator.backward = self.backward
-        if args.load_best_model_at_end and state.best_model_checkpoint and not args.save_only_model:
+        if args.load_best_model_at_end and state.best_model_checkpoint:
             self.load(Path(state.best_model_checkpoint))  # of a peft model, the trainer has loaded only the adapter
         self.grower.detach()

@@ -164,6 +164,40 @@ def test_a_peft_model_grows_on_its_own_loss_and_keeps_its_seeds_through_a_merge(
     assert further.state.val_loss == pytest.approx(grower.state.val_loss, rel=1e-3)
 
 
+def test_a_grown_model_keeps_its_seeds_when_peft_wraps_their_modules_and_its_backbone_saves_them():
+    import peft
+
+    grower, _ = train(
+        gpt2, ["identity.bypass_low_rank"], blueprints=IDENTITY_BLUEPRINTS, slots=["transformer.h.0.ln_1"]
+    )
+    model = grower.detach()
+    grown, ids = logits(model), padded(gpt2)["input_ids"]
+    model.transformer.save_pretrained("backbone")
+    backbone = load_grown("backbone", gpt2().transformer).eval()
+    assert torch.equal(backbone(ids)[0], model.transformer(ids)[0]) and slots_of(backbone)
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, modules_to_save=["ln_1"])
+    wrapped = peft.get_peft_model(model, config)
+    assert torch.equal(logits(wrapped), grown)
+    assert torch.equal(logits(load_grown(wrapped.merge_and_unload().state_dict(), gpt2())), grown)
+
+
+def test_the_best_checkpoint_of_a_peft_model_brings_its_own_seeds():
+    from transformers import Trainer, TrainingArguments
+
+    from esper_harness import GrowerCallback
+
+    batch = padded(gpt2)
+    data = [{name: column[i] for name, column in batch.items()} for i in range(15)]
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    saving = {"save_only_model": True, "eval_strategy": "steps", "eval_steps": 8, "save_steps": 8}
+    options = {"label_names": ["labels"], "remove_unused_columns": False, "disable_tqdm": True} | best | saving
+    trainer = Trainer(with_lora(), TrainingArguments("run", max_steps=24, report_to=[], **options), None, data, data)
+    trainer.add_callback(GrowerCallback(trainer, controller=Everywhere("identity.mlp", at_once=True)))
+    trainer.train()
+    assert trainer.state.best_global_step == 8 and slots_of(trainer.model)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(trainer.state.best_metric)
+
+
 def test_a_model_with_other_labels_and_no_logits_is_measured_by_sample():
     from transformers import BertForQuestionAnswering
 

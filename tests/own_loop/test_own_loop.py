@@ -463,6 +463,8 @@ class FullyShardedDataParallel(nn.Sequential):
         ({"epochs": None}, "steps="),
         ({"steps": 2}, "do not fit"),
         ({"validation_samples": -5}, "validation_samples must be at least 1"),
+        ({"controller": print}, "needs a method act"),
+        ({"max_params": -1}, "max_params"),
         ({"seed_lr": -1.0}, "seed_lr"),
         ({"compute_rent": math.nan}, "compute_rent"),
         ({"validation": [X]}, r"must be \(inputs, labels\)"),
@@ -647,6 +649,9 @@ def test_features_are_found_after_a_recurrent_layer_and_a_channels_first_norm():
     assert (site.layout.kind, site.layout.width) == ("tokens", 8)
     site = site_of(nn.Sequential(nn.Conv2d(1, 5, 1), Norm2d(5)), "1", torch.zeros(2, 1, 5, 5))
     assert site.layout.feature_axis == 1
+    host = nn.Sequential(nn.Conv2d(1, 5, 1), nn.Sequential(Norm2d(5), nn.Conv2d(5, 4, 1)))
+    x = torch.zeros(2, 1, 7, 7)
+    assert probe(host, ["0", "1"], x, trace(host, x))[1].source_layout.width == 5
 
 
 def test_a_frozen_host_with_any_output_and_an_input_that_is_no_batch_can_run_backward():

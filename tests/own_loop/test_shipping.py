@@ -52,12 +52,27 @@ def test_seeds_alone_go_onto_a_fresh_base_and_leave_its_weights_alone():
     assert torch.equal(load_grown("seeds.safetensors", cnn())(X), host(X))
     assert torch.equal(load_grown("seeds.safetensors", grown("3"))(X), host(X))
     other = cnn(6)
-    with pytest.raises(UserError, match=r"grew on another model: its 0.0.weight is \[8, 3, 3, 3\]"):
+    with pytest.raises(UserError, match=r"grew on another model: at 0, its 0.weight is \[8, 3, 3, 3\]"):
         load_grown("seeds.safetensors", other)
     assert repr(other) == repr(cnn(6))
     Path("cut.safetensors").write_bytes(Path("seeds.safetensors").read_bytes()[:-9])
     with pytest.raises(UserError, match="damaged"):
         load_grown("cut.safetensors", cnn())
+
+
+def test_seeds_load_where_their_model_has_become_a_part_of_another_or_has_a_new_head():
+    def towers(first, second):
+        return nn.ModuleList([first, second])
+
+    both = towers(grown("0"), grown("3"))
+    save_seeds(both, "both.safetensors")
+    for saved in (both.state_dict(), "both.safetensors"):
+        for ours, theirs in zip(load_grown(saved, towers(cnn(), cnn())), both, strict=True):
+            assert torch.equal(ours(X), theirs(X))
+    save_seeds(quantization.quantize_dynamic(both[0], {nn.Linear}), "seeds.safetensors")
+    other = cnn()
+    other[4] = nn.Linear(16, 5)
+    assert torch.equal(load_grown("seeds.safetensors", other)[:4](X), both[0][:4](X))
 
 
 def test_the_file_that_is_named_is_loaded_and_a_version_1_state_dict_is_refused_by_version():
@@ -83,7 +98,7 @@ def replace_layers(host):
 @pytest.mark.parametrize("slot", ["0", "0.2", "3"])
 @pytest.mark.parametrize(
     ("change", "tolerance"),
-    [(fuse, 1e-4), (replace_layers, 0), (lambda host: quantization.quantize_dynamic(host, {nn.Linear}), 0.25)],
+    [(fuse, 1e-4), (replace_layers, 0), (lambda host: quantization.quantize_dynamic(host, {nn.Linear}), 0.1)],
     ids=["fused", "replaced", "quantised"],
 )
 def test_seeds_outlive_their_layers(slot, change, tolerance):

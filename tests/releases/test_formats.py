@@ -25,7 +25,7 @@ from esper_harness.runs.recording import load_transitions, read_recording
 from esper_harness.runs.run_folder import read_record
 
 pytestmark = pytest.mark.usefixtures("whole_shapes")
-V1, V2 = SAMPLES / "v1", SAMPLES / "v2"
+V1, V2, V3 = (SAMPLES / f"v{version}" for version in (1, 2, 3))
 
 
 def test_a_version_1_run_folder_resumes_compares_and_evaluates():
@@ -57,14 +57,15 @@ def test_a_version_1_recording_loads():
     assert data.actions[0, :, 0].tolist() == [Op.GERMINATE] * 2
 
 
-def test_the_version_2_run_folder_export_and_recording_open():
-    shutil.copytree(V2 / "run", "run")
+@pytest.mark.parametrize("samples", [V2, V3], ids=lambda folder: folder.name)
+def test_a_later_versions_run_folder_export_and_recording_open(samples):
+    shutil.copytree(samples / "run", "run")
     run(compare_runs, "run", tiny=False)
     run(ppo, "--resume run --total-timesteps 48 --record None --export None --eval-episodes 0", tiny=False)
     assert load_checkpoint("run")["step"] == 48
-    program, x = torch.export.load(V2 / "model.pt2").module(), torch.randn(3, 1, 14, 14)
-    assert torch.allclose(program(x), load_grown(V2 / "model.pt2").eval()(x), atol=1e-4)
-    assert all(episode.states[-1].train_flops > 0 for episode in read_recording(V2 / "recording.jsonl.gz"))
+    program, x = torch.export.load(samples / "model.pt2").module(), torch.randn(3, 1, 14, 14)
+    assert torch.allclose(program(x), load_grown(samples / "model.pt2").eval()(x), atol=1e-4)
+    assert all(episode.states[-1].train_flops > 0 for episode in read_recording(samples / "recording.jsonl.gz"))
 
 
 def test_a_version_2_branching_folder_explores_further_from_its_recordings_on_todays_zoo(capsys):
@@ -120,6 +121,25 @@ def test_a_frozen_hosts_grower_goes_on_from_the_middle_of_a_version_1_state():
     host.load_state_dict(saved["model"])
     grower.load_state_dict(saved["grower"])
     assert torch.allclose(host(x), saved["output"], atol=1e-6)
+    for _ in range(25):
+        (loss := nn.functional.cross_entropy(host(x), y)).backward()
+        grower.step(loss)
+    assert grower.state.done and grower.state.val_loss < nn.functional.cross_entropy(saved["output"], y)
+
+
+def test_version_3_seeds_and_a_version_2_growers_state_open():
+    def fresh():
+        return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 2))
+
+    saved, host = torch.load(V3 / "own_loop.pt", weights_only=True), fresh().requires_grad_(False)
+    x, y, base = saved["x"], saved["y"], fresh()
+    base.load_state_dict(saved["base"])
+    for model in (load_grown(saved["model"], fresh()), load_grown(V3 / "seeds.safetensors", base)):
+        assert torch.allclose(model(x), saved["output"], atol=1e-6)
+    plan = baselines.Everywhere("identity.bypass_low_rank", at_once=True)
+    grower = Grower(host, None, [(x, y)], controller=plan, steps=32)
+    host.load_state_dict(saved["model"])
+    grower.load_state_dict(saved["grower"])
     for _ in range(25):
         (loss := nn.functional.cross_entropy(host(x), y)).backward()
         grower.step(loss)

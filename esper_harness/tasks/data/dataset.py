@@ -61,6 +61,8 @@ def prepare_data(source: str, path: Path | None, options: ImageOptions, context:
         raise UserError("--data: text environments need a text file, such as Tiny Shakespeare or TinyStories")
     if path is not None and not path.exists():
         raise UserError(f"--data: {path} does not exist")
+    if path is not None and path.is_file() and path.suffix.lower() in (".pt", ".pth"):
+        raise UserError(f"--data: {path} is in torch's format; save images and labels as .npz: np.savez(f, x=x, y=y)")
     if path is not None or source == "shapes":
         return decode_once(path, options, context)
     try:

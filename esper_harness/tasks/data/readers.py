@@ -104,8 +104,6 @@ def refuse_other_formats(path: Path) -> None:
         raise UserError(f"--data: {path} is an archive; unpack it, and name the folder")
     if suffixes[-1] == ".npy":
         raise UserError(f"--data: {path} is one array; save images and labels together as .npz: np.savez(f, x=x, y=y)")
-    if suffixes[-1] in (".pt", ".pth"):
-        raise UserError(f"--data: {path} is torch's format; save images and labels as .npz: np.savez(f, x=x, y=y)")
     if suffixes[-1] in Image.registered_extensions():
         raise UserError(f"--data: {path} is one file of another format; name a folder of class folders, or an .npz")
     if set(suffixes) & set(TABLE_SUFFIXES) or (numbers > 0.7 * len(cells) and start.count(b"\n") > 1):
