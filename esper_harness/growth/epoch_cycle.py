@@ -16,7 +16,7 @@ from esper_harness.growth.describing import Describer
 from esper_harness.growth.flops import FlopMeter
 from esper_harness.growth.governor import Governor, batch_statistics, looks_wrong
 from esper_harness.growth.grown_model import GrownModel, contribution_of
-from esper_harness.growth.host_calls import muting
+from esper_harness.growth.host_calls import is_mostly_frozen, muting
 from esper_harness.growth.measuring import Measurement, Measurer, SlotMeasurement
 from esper_harness.growth.metrics import Objective
 from esper_harness.growth.progress import HOST, Progress
@@ -83,7 +83,7 @@ class Growth:
         self.blueprints = for_these_slots(blueprints, model.slots)
 
         self.flops = FlopMeter(model, example, {} if flop_counts is None else flop_counts)
-        self.trainer = SeedTrainer(model.slots, optimizer, seed_lr, group)
+        self.trainer = SeedTrainer(model.slots, optimizer, seed_lr, not is_mostly_frozen(model.host), group)
         self.governor = governor or Governor(model)
         self.measurer = Measurer(model, validation, objective, self.flops, self.governor, group, autocast)
         self.describer = Describer(model, self.blueprints, self.flops, prices, epochs, objective.name)

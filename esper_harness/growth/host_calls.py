@@ -203,3 +203,12 @@ def without_cudnn() -> Iterator[None]:
         yield
     finally:
         torch.backends.cudnn.enabled = enabled
+
+
+def trainable_share(host: nn.Module) -> float:
+    weights = own_parameters(host)
+    return sum(p.numel() for p in weights if p.requires_grad) / sum(p.numel() for p in weights)
+
+
+def is_mostly_frozen(host: nn.Module) -> bool:
+    return trainable_share(host) < 0.5

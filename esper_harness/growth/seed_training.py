@@ -22,6 +22,8 @@ SEED_LR = 3e-3
 # about its rate, so every matrix then moves equally far.
 # One rate for all would starve small seeds, and harm wide ones.
 MATRIX_RATE = 0.2
+# Where most of the host trains, seeds need not do all the learning, and at that rate they overfit small data.
+TRAINING_HOST_MATRIX_RATE = 0.05
 SEED_MAX_GRAD_NORM = 1.0
 # The peak rates at which the host's own kind of optimiser also suits a seed from `BLUEPRINTS`.
 SOUND_RATES = ((SGD, 0.01, 1.0), (Adam, SEED_LR, 0.1))
@@ -48,11 +50,17 @@ class SeedTrainer:
     """`seed_lr` is a peak rate for AdamW; "host" for the host's rate and kind of optimiser; or None to choose."""
 
     def __init__(
-        self, slots: Sequence[SeedSlot], host_optimizer: Optimizer | None, seed_lr: SeedRate, group: Any = None
+        self,
+        slots: Sequence[SeedSlot],
+        host_optimizer: Optimizer | None,
+        seed_lr: SeedRate,
+        host_trains: bool,
+        group: Any = None,
     ) -> None:
         self.slots = slots
         self.host_optimizer = host_optimizer
         self.group = group
+        self.matrix_rate = TRAINING_HOST_MATRIX_RATE if host_trains else MATRIX_RATE
         self.optimizers: dict[SeedSlot, FlatOptimizer] = {}
         self.seeds: dict[SeedSlot, nn.Module] = {}  # the ones that the optimisers were made for
         self.gradients: dict[Tensor, Tensor] = {}  # summed since the last step
@@ -90,7 +98,7 @@ class SeedTrainer:
         groups = [{"params": list(module.parameters())} for module in (slot.seed, slot.gate) if module is not None]
         if slot.centre is not None and self.seed_lr != "host":
             sharing = 2 if slot.site.paired else 1  # a block's two seeds count as one, with the entries of both
-            factor = MATRIX_RATE / SEED_LR / math.sqrt(sharing)
+            factor = self.matrix_rate / SEED_LR / math.sqrt(sharing)
             return FlatOptimizer(groups, "adamw", SEED_MAX_GRAD_NORM, matrix_factor=factor)
         host = self.host_optimizer
         host_is_sgd = isinstance(host, SGD) or (isinstance(host, FlatOptimizer) and host.defaults["kind"] == "sgd")

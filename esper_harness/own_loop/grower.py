@@ -21,6 +21,7 @@ from esper_harness.growth.grown_model import GrownModel
 from esper_harness.growth.host_calls import (
     first_numbers,
     slots_of,
+    trainable_share,
 )
 from esper_harness.growth.identity_seeds import IDENTITY_RULES
 from esper_harness.growth.metrics import Metric
@@ -33,7 +34,7 @@ from esper_harness.own_loop.frozen_hosts import OverflowSignal, allow_backward
 from esper_harness.own_loop.optimizer_following import OptimizerFollower, inner_optimizer
 from esper_harness.own_loop.report import write_report
 from esper_harness.own_loop.rollbacks import LoopGovernor
-from esper_harness.own_loop.setting_up import capped, check_amounts, check_counts, study_validation, trainable_share
+from esper_harness.own_loop.setting_up import capped, check_amounts, check_counts, study_validation
 from esper_harness.own_loop.slot_picking import pick_slots
 from esper_harness.own_loop.undoing import Undo
 from esper_harness.own_loop.wrappers import unwrap

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import esper_core as core
 from esper_core import UserError
 from esper_harness.base.errors import describe
-from esper_harness.growth.host_calls import own_parameters
+from esper_harness.growth.host_calls import is_mostly_frozen, own_parameters
 from esper_harness.growth.metrics import Metric, Objective, choose_objective
 from esper_harness.own_loop.batch_reading import Traced, find_reading, largest_batch, read_with, trace_batch
 from esper_harness.own_loop.subsampling import MAX_STREAMED_BATCHES, SamplePlan, draw_sample, samples_in, seems_endless
@@ -40,11 +40,6 @@ def check_amounts(rent: Any, compute_rent: Any, seed_lr: Any) -> None:
             raise UserError(f"{name} must be a finite number, not {price!r}")
     if seed_lr not in (None, "host") and not (is_finite(seed_lr) and seed_lr > 0):
         raise UserError(f"seed_lr must be a finite number, above 0, not {seed_lr!r}")
-
-
-def trainable_share(host: nn.Module) -> float:
-    weights = own_parameters(host)
-    return sum(p.numel() for p in weights if p.requires_grad) / sum(p.numel() for p in weights)
 
 
 class Study(NamedTuple):
@@ -90,8 +85,7 @@ def study_validation(
     traced = trace_batch(host, batch, trusts_first_axis)
     interval = 1
     if size or steps:
-        frozen = trainable_share(host) < 0.5
-        plan = SamplePlan(size, steps, decisions, samples_in(reading(first)), frozen, traced.has_rows)
+        plan = SamplePlan(size, steps, decisions, samples_in(reading(first)), is_mostly_frozen(host), traced.has_rows)
         validation, interval = draw_sample(validation, reading, plan)
         batch = largest_batch(validation)
     else:

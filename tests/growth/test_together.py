@@ -100,6 +100,16 @@ def test_a_matrix_steps_by_a_rate_from_its_shape_and_seed_lr_scales_all_rates(se
     assert out.bias.abs().max().item() == pytest.approx(scale * 0.003, rel=1e-3)
 
 
+def test_in_a_host_that_trains_a_matrix_steps_a_quarter_as_far():
+    host = frozen().requires_grad_(True)
+    optimizer = torch.optim.AdamW(host.parameters())
+    grower = Grower(host, optimizer, [(X, Y)], 8, blueprints=TABLE)
+    grower.act(planting(grower.state, 1, SEED))
+    train(host, grower, 1, optimizer)
+    step = grower.model.slots[1].seed.out.weight.abs().max().item()
+    assert step == pytest.approx(0.05 / math.sqrt(8 * 32), rel=1e-3)
+
+
 def test_the_centre_is_saved_exported_and_kept_through_half_precision():
     host, grower = planted()
     train(host, grower, 20)
