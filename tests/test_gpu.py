@@ -71,7 +71,7 @@ def test_the_stand_in_notices_a_missing_move(stand_in, monkeypatch):
     with pytest.raises(RuntimeError, match="same device"):
         nn.Linear(2, 2).to("cuda")(torch.ones(1, 2))
     loop = Loop(torch.device("cuda"))
-    monkeypatch.setattr("esper_harness.growth.host_calls.map_tensors", lambda move, batch: batch)
+    monkeypatch.setattr("esper_harness.growth.host_calls.to_device", lambda batch, device: batch)
     with pytest.raises(RuntimeError, match="same device"):
         loop.epoch()
 

@@ -66,6 +66,8 @@ def check_own_task(setup: Setup) -> None:
         host = setup.build_host(0)
         batch = next(setup.batches(0, "train"))
         inputs, labels = unpack(batch, setup.machine.device)
+        if not all_tensors(inputs):
+            raise UserError(f"the task {task.name} must give batches of tensors")
         with inspecting(host):
             task.loss(call_host(host, inputs), labels)
         return host, [host.state_dict(), batch, setup.validation(0)]

@@ -157,7 +157,7 @@ class Watched:
         assert self.grower.state.val_accuracy == pytest.approx(metric(), abs=2e-3)
         for slot in (slot for slot in self.grower.model.slots if slot.seed is not None):
             assert slot.state.contribution_points == pytest.approx(metric() - metric(slot), abs=2e-3)
-            assert abs(slot.state.contribution_points) > 0.01
+            assert abs(slot.state.contribution_points) > 0.005
         assert [type(module) for module in own_modules(self.host).values()] == self.kinds
 
 

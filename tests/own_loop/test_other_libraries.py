@@ -254,7 +254,7 @@ def test_lightning_finds_a_rate_trains_in_true_bf16_and_its_checkpoint_loads_ont
     warnings.simplefilter("ignore")
     x = torch.randn(64, 4)
     data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, x[:, :1] * x[:, 1:2]), 16)
-    growth, model = LightningGrower(data, controller=Everywhere("identity.mlp")), Regressor()
+    growth, model = LightningGrower(data, controller=Everywhere("identity.mlp"), seed_lr=0.02), Regressor()
     trainer = lightning.Trainer(max_epochs=8, callbacks=[growth], logger=False, precision="bf16-true")
     lightning.pytorch.tuner.Tuner(trainer).lr_find(model, data, num_training=4, update_attr=False)
     trainer.fit(model, data)

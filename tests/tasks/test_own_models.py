@@ -170,6 +170,7 @@ def test_a_twin_that_is_better_is_exported_instead_and_the_verdict_is_plain(own,
 )
 def test_the_verdict_follows_the_evidence(gains, validation_gain, changes, words):
     shared = {"twin_accuracy": 50, "plan": "x", "final_params": 11, "host_params": 10} | changes
+    shared |= {"train_flops": 3, "twin_train_flops": 2}
     results = [shared | {"accuracy": 50 + gain} for gain in gains]
     assert words in evaluation.verdict(results, "test", "accuracy", validation_gain)
 
