@@ -59,7 +59,7 @@ class Args:
     __doc__ = __doc__
 
     rows: tuple[RowName, ...] = get_args(RowName)
-    """which models; the four frozen ones were in view during development"""
+    """which models; the four frozen ones and diabetes were in view during development"""
     cifar10: Path | None = None
     """CIFAR-10's batches or class folders (default: download it)"""
     fashion_mnist: Path | None = None
