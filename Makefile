@@ -12,12 +12,17 @@ $(VENV)/installed: requirements.txt pyproject.toml
 	$(BIN)/python -m pip install --quiet -e ".[dev]"
 	touch $@
 
-# With no ARGS, PPO trains on the zoo from the shipped clone. With them it is the plain script, as in:
-# make run ARGS="--env-id fashion-mnist"
-run: ARGS ?= --env-id zoo --init-from zoo-clone --no-critic --reward-mode sparse --num-envs 48 --total-timesteps 2304 \
-	--learning-rate 0.0002 --ent-coef 0 --clip-coef 0.2 --target-kl 0.01 --update-epochs 2 --seed 201 --eval-episodes 96
+# PPO learns from random weights, and its curve is drawn beside the heuristic's line: make run ARGS="--seed 2"
+# With ARGS that name another problem or folder, it is the plain script: make run ARGS="--env-id zoo"
+FOLDER := runs/run__$(shell date +%Y%m%d_%H%M%S)
 run: setup
+ifeq ($(filter --env-id% --data% --host% --run-dir% --resume% --help,$(ARGS)),)
+	$(BIN)/python heuristic_baseline.py --eval-episodes 0 --exp-name heuristic --run-dir $(FOLDER)/heuristic
+	$(BIN)/python ppo_lstm_factored.py --run-dir $(FOLDER)/ppo $(ARGS)
+	$(BIN)/python compare_runs.py $(FOLDER)/* --csv $(FOLDER)/comparison.csv --figure $(FOLDER)/curve.png
+else
 	$(BIN)/python ppo_lstm_factored.py $(ARGS)
+endif
 
 demo: setup
 	$(BIN)/python benchmarks/demo.py $(ARGS)

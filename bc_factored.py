@@ -18,7 +18,7 @@ from esper_core import Op, UserError, derive_seed
 from esper_harness.base import RunFailure, fetch, load_state_dicts, state_dicts, write_atomic
 from esper_harness.episodes import HEADS, PADDING, AgentController, Normalizer, Obs, Spec, load_agent, saved_agent
 from esper_harness.growth import observe
-from esper_harness.runs import Run, Transitions, cli, evaluate, experiment, load_transitions
+from esper_harness.runs import LearningCurve, Run, Transitions, cli, evaluate, experiment, load_transitions
 from esper_harness.tasks import Count, Experiment, Fraction, Positive, between
 
 __all__ = ["Agent", "Args", "main", "train"]
@@ -229,7 +229,7 @@ def split_episodes(data: Transitions, held_out: float, seed: int) -> tuple[Tenso
     return (~kept_back).nonzero()[:, 0], kept_back.nonzero()[:, 0]
 
 
-def train(args: Args, data: Transitions, run: Run) -> Agent:
+def train(args: Args, data: Transitions, run: Run, curve: LearningCurve | None = None) -> Agent:
     machine = args.machine
     device = args.machine.device
     steps = len(data.actions)
@@ -255,6 +255,10 @@ def train(args: Args, data: Transitions, run: Run) -> Agent:
 
     update_size = STEPS_PER_UPDATE * args.batch_episodes * steps
     num_updates = math.ceil(args.total_timesteps / update_size)
+    total_steps = num_updates * update_size
+    greedy = AgentController(Agent, saved_agent(agent), observe)  # it shares the agent's weights
+    if curve:
+        curve.follow(greedy, run.step // update_size, total_steps)
     for update in range(run.step // update_size, num_updates):
         generator = torch.Generator().manual_seed(derive_seed(args.seed, update))
         lr = optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - update / num_updates)
@@ -276,7 +280,9 @@ def train(args: Args, data: Transitions, run: Run) -> Agent:
         )
         run.advance(update_size)
         metrics |= {f"agreement/{op}": share for op, share in shares.items()} | {"charts/learning_rate": lr}
-        run.log(metrics, num_updates * update_size)
+        if curve:
+            curve.follow(greedy, update + 1, total_steps)
+        run.log(metrics, total_steps)
         if not math.isfinite(metrics["losses/held_out"]):
             raise RunFailure("the loss is not finite; lower --learning-rate")
         run.save(saved_agent(agent) | state_dicts(learner))
@@ -301,7 +307,7 @@ def main(args: Args) -> None:
     data = load_transitions(args.recording, observe, args=args)
     split_episodes(data, args.held_out, args.seed)  # refuses a bad share before a run folder exists
     with experiment(args, __file__, data.blueprints) as (run, pool):
-        agent = train(args, data, run)
+        agent = train(args, data, run, LearningCurve(run, pool))
         evaluate(AgentController(Agent, saved_agent(agent.cpu()), observe), run, pool, flat_line_until=run.step)
 
 

@@ -22,7 +22,7 @@ from esper_core import BLUEPRINTS, WAIT, Action, Op, State, UserError, derive_se
 from esper_harness.episodes import PADDING, AgentController, Episode, Normalizer, Obs, Pool, Spec, encode, growth_spec
 from esper_harness.episodes import saved_agent
 from esper_harness.growth import IDENTITY_BLUEPRINTS, PRICED_FEATURES, has_identity_seeds, observe, rent_of_keeping
-from esper_harness.runs import Run, cli, evaluate, experiment, read_recording, write_recording
+from esper_harness.runs import LearningCurve, Run, cli, evaluate, experiment, read_recording, write_recording
 from esper_harness.tasks import Count, Experiment, NotNegative, Positive, between, flag_names, task_id
 
 __all__ = ["Agent", "Args", "main"]
@@ -434,7 +434,7 @@ class Explorer:
         return actions
 
 
-def explore(args: Args, spec: Spec, run: Run, pool: Pool) -> tuple[Examples, list[Episode]]:
+def explore(args: Args, spec: Spec, run: Run, pool: Pool, curve: LearningCurve) -> tuple[Examples, list[Episode]]:
     """Rounds of fitting and playing. Each round is a recording in the run folder, which a resumed run reads back."""
     data: dict[int, list[Example]] = defaultdict(list)
     played: list[Episode] = []
@@ -446,7 +446,9 @@ def explore(args: Args, spec: Spec, run: Run, pool: Pool) -> tuple[Examples, lis
         else:
             torch.manual_seed(derive_seed(args.seed, number))
             noise = args.exploration / (1 + len(played) / args.episodes)
-            explorer = Explorer(Teacher(spec, data, args.weight_decay), tasks, noise)
+            teacher = Teacher(spec, data, args.weight_decay)
+            curve.follow(Greedy(teacher, args), number, args.episodes * args.epochs)
+            explorer = Explorer(teacher, tasks, noise)
             # In this order a task's branches share a worker, which plays their common part once.
             numbers = [task_id("train", args.seed, number * tasks + n) for n in range(tasks)] * args.branches
             episodes = list({(e.task, moves(e)): e for e in pool.play(explorer, numbers)}.values())
@@ -548,6 +550,21 @@ def advise(teacher: Teacher, lessons: Lessons, args: Args) -> tuple[Tensor, Tens
     return torch.where(best[:, None] > 0, actions, lessons.defaults), profits
 
 
+class Greedy:
+    """The teacher's rule as a controller. Until there is a clone, the learning curve is that of this rule."""
+
+    def __init__(self, teacher: Teacher, args: Args) -> None:
+        self.teacher = teacher
+        self.args = args
+
+    def act(self, states: Sequence[State], memory: None) -> tuple[list[Action], None]:
+        obs = encode(states, observe, self.teacher.spec)
+        costs = torch.stack([rents(state, obs.slots.shape[1]) for state in states])
+        lessons = Lessons(obs, costs, torch.tensor([settle(state) for state in states]))
+        actions, _ = advise(self.teacher, lessons, self.args)
+        return [Action(*row) for row in actions.tolist()], None
+
+
 def expected_profit(profits: Tensor, actions: Tensor) -> Tensor:
     """[states]. An action that the teacher does not consider counts as none."""
     return profits[torch.arange(len(actions)), *actions.T[:3]].nan_to_num(neginf=0.0)
@@ -609,11 +626,14 @@ def main(args: Args) -> None:
 
     with experiment(args, __file__, IDENTITY_BLUEPRINTS if own is BLUEPRINTS else own, vet) as (run, pool):
         spec = growth_spec(pool.sample_state, observe)
-        data, episodes = explore(args, spec, run, pool)
+        curve = LearningCurve(run, pool)
+        data, episodes = explore(args, spec, run, pool, curve)
         torch.manual_seed(derive_seed(args.seed))
         agent = clone(args, Teacher(spec, data, args.weight_decay), episodes, run)
+        controller = AgentController(Agent, saved_agent(agent), observe)
+        curve.add(controller, [run.step])
         run.save(saved_agent(agent))
-        evaluate(AgentController(Agent, saved_agent(agent), observe), run, pool, flat_line_until=run.step)
+        evaluate(controller, run, pool, flat_line_until=run.step)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
-"""One table and one figure from run folders. Runs that differ only in --seed form a group.
+"""One table and one figure from run folders. Runs of one script that differ only in --seed form a group.
 
 python compare_runs.py runs/*
 python compare_runs.py runs/* --reference policy=lookup --csv table.csv --figure figure.png
 """
 
+import ast
+import difflib
 import json
 import logging
 import math
@@ -20,14 +22,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from esper_core import UserError
 from esper_harness.base import RunFailure, estimate, write_atomic
 from esper_harness.base.errors import describe
-from esper_harness.base.files import write_csv
+from esper_harness.base.files import digest, write_csv
+from esper_harness.base.stats import Estimate, needed_to_settle
+from esper_harness.episodes.episode_log import CURVE_TAG
 from esper_harness.runs import cli, plots, read_record, read_rows
 from esper_harness.runs.evaluation import CONTROLS
-from esper_harness.tasks.settings import check_writable
+from esper_harness.tasks.settings import check_writable, flag
 
 __all__ = ["Args", "main"]
 
-CURVE = "charts/validation_score"
+MIN_SEEDS = 3  # fewer say too little of how much one training differs from the next
+MOST_SEEDS, MOST_TASKS = 100, 10_000  # a difference that needs more is too small to matter
+MOST_CHANGED_LINES = 20  # that are shown for one file
 
 
 @dataclass(slots=True)
@@ -48,47 +54,83 @@ class Args:
 class Result:
     folder: Path
     record: dict[str, Any]
-    rows: list[dict[str, str]]
+    rows: list[dict[str, str]]  # none with --eval-episodes 0
+    code: dict[str, list[str]]  # the script and the core, as the run kept them
 
     @property
     def settings(self) -> dict[str, Any]:
-        kept = {k: v for k, v in self.record["args"].items() if k != "seed" and k not in self.record["incidental"]}
+        left_out = ("seed", "eval_episodes", *self.record["incidental"])  # paired runs have the same tasks
+        kept = {name: value for name, value in self.record["args"].items() if name not in left_out}
         if kept.get("eval_only") and kept["exp_name"]:  # under one name, checkpoints are seeds of one controller
             kept["eval_only"] = True
-        return {"script": self.record["script"]} | kept | self.rules
+        rules = self.record["environment"]["rules"]  # as they were in force, whether a flag or the script set them
+        return {"script": self.record["script"], "code": digest(self.code)[:6]} | kept | rules
 
     @property
-    def rules(self) -> dict[str, Any]:
-        """As they were in force, whether a flag or the script set them."""
-        return self.record["environment"]["rules"]
+    def was_trained(self) -> bool:
+        return (self.folder / "checkpoint.pt").exists()
 
 
 Groups = dict[str, list[Result]]
 
 
+def code_lines(file: Path) -> list[str]:
+    """Without its comments, docstrings and layout, which change no result."""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except SyntaxError as error:
+        raise UserError(f"{file} is damaged: {error}") from error
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = [n for n in node.body if not (isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant))]
+    return [line for line in ast.unparse(tree).splitlines() if line]
+
+
+def read_result(folder: Path) -> Result | None:
+    """None for a run that has yet to be evaluated."""
+    record = read_record(folder)
+    evaluated = (folder / "eval.csv").exists()
+    if not evaluated and not (record["args"].get("eval_episodes") == 0 and read_curve(folder)[0]):
+        return None
+    files = {"the script": folder / f"{record['script']}.py", "esper_core.py": folder / "esper_core.py"}
+    code = {name: code_lines(file) for name, file in files.items() if file.exists()}
+    return Result(folder, record, read_rows(folder) if evaluated else [], code)
+
+
+def mismatch(first: Result, other: Result) -> str:
+    """What keeps their scores from being paired, if anything does."""
+    ours = first.record["environment"]
+    theirs = other.record["environment"]
+    names = [name for name in ours | theirs if name != "rules" and ours.get(name) != theirs.get(name)]
+    if names:
+        return ", ".join(f"{name} ({ours.get(name)} and {theirs.get(name)})" for name in names)
+    if other.rows and [row["task"] for row in first.rows] != [row["task"] for row in other.rows]:
+        return "--eval-seed, --eval-split or --eval-episodes"
+    return ""
+
+
 def load(folders: Sequence[Path]) -> list[Result]:
-    unique = list({folder.resolve(): folder for folder in folders if not folder.is_file()}.values())
-    for folder in [f for f in unique if (f / "args.json").exists() and not (f / "eval.csv").exists()]:
-        print(f"warning: left out {folder}, which has not been evaluated", file=sys.stderr)
-        unique.remove(folder)
-    if not unique:
-        raise UserError("name at least one finished run folder")
-    first, *others = results = [Result(folder, read_record(folder), read_rows(folder)) for folder in unique]
-    for other in others:
-        ours = first.record["environment"]
-        theirs = other.record["environment"]
-        names = [name for name in ours | theirs if name != "rules" and ours.get(name) != theirs.get(name)]
-        changed = [f"{name} ({ours.get(name)} and {theirs.get(name)})" for name in names]
-        if changed or [row["task"] for row in first.rows] != [row["task"] for row in other.rows]:
-            cause = ", ".join(changed) or "--eval-seed, --eval-split or --eval-episodes"
+    unique = {folder.resolve(): folder for folder in folders if not folder.is_file()}.values()
+    found = {folder: read_result(folder) for folder in unique}
+    first = max(filter(None, found.values()), key=lambda result: bool(result.rows), default=None)
+    results = []
+    for folder, result in found.items():
+        cause = mismatch(first, result) if first and result else ""
+        if result and not cause:
+            results.append(result)
+        elif first and result and result.rows:
             raise UserError(
-                f"{first.folder} and {other.folder} have different evaluation tasks or scores: they differ in {cause}"
+                f"{first.folder} and {folder} have different evaluation tasks or scores: they differ in {cause}"
             )
+        else:
+            print(f"warning: left out {folder}, which has not been evaluated", file=sys.stderr)
+    if not results:
+        raise UserError("name at least one finished run folder")
     return results
 
 
 def group(results: Sequence[Result]) -> Groups:
-    """A label names the script, and the settings that differ among that script's runs."""
+    """A label names the script, and the settings that differ among that script's runs. The best group is first."""
     groups: Groups = {}
     for result in results:
         settings = result.settings
@@ -101,14 +143,18 @@ def group(results: Sequence[Result]) -> Groups:
             r.settings == settings for r in results if r.settings["exp_name"] == settings["exp_name"]
         ):
             label = settings["exp_name"]
-        groups.setdefault(label, []).append(result)
+        groups.setdefault(label if result.rows else f"{label} (curve only)", []).append(result)
     for label, members in groups.items():
         members.sort(key=lambda result: result.record["args"]["seed"])
-        if len({result.record["args"]["seed"] for result in members}) < len(members):
+        if members[0].rows and len({result.record["args"]["seed"] for result in members}) < len(members):
             raise UserError(
                 f"two runs of {label} have the same seed, and would count twice: {[str(r.folder) for r in members]}"
             )
-    return dict(sorted(groups.items(), key=lambda item: -column(item[1], "score").mean()))
+    return dict(sorted(groups.items(), key=lambda item: -mean_score(item[1])))
+
+
+def mean_score(members: Sequence[Result]) -> float:
+    return float(column(members, "score").mean()) if members[0].rows else -math.inf
 
 
 def column(members: Sequence[Result], name: str) -> np.ndarray:
@@ -126,6 +172,26 @@ def choose_reference(groups: Groups, wanted: str | None) -> str:
     return str(matches[0])
 
 
+def verdict(ours: Sequence[Result], theirs: Sequence[Result], tasks: np.ndarray, difference: Estimate) -> str:
+    """Whether a difference is within the noise, and about what would settle it."""
+    sides = [column(members, "score")[:, tasks] for members in (ours, theirs)]
+    if tasks.sum() < 2:
+        return "one task cannot tell"
+    if np.array_equal(*(side.mean(0) for side in sides)):
+        return "no difference on any task"
+    fewest_seeds = min((len(members) for members in (ours, theirs) if members[0].was_trained), default=None)
+    too_few_seeds = fewest_seeds is not None and fewest_seeds < MIN_SEEDS
+    if not difference.low <= 0 <= difference.high:
+        return f"beyond the tasks' noise; confirm it with {MIN_SEEDS} seeds" if too_few_seeds else "beyond the noise"
+    seeds, count = needed_to_settle(*sides) if difference.mean else (0, MOST_TASKS + 1)
+    if seeds > MOST_SEEDS or count > MOST_TASKS:
+        return "within the noise, and too small to settle"
+    needs = f"{max(count, tasks.sum()):,} tasks"
+    if fewest_seeds is not None:
+        needs += f" and {max(seeds, MIN_SEEDS)} seeds"
+    return f"within the noise; about {needs} would settle it"
+
+
 def summarise(groups: Groups, reference: str) -> list[dict[str, Any]]:
     kinds = np.array([row["kind"] for row in groups[reference][0].rows])
     table = []
@@ -137,6 +203,7 @@ def summarise(groups: Groups, reference: str) -> list[dict[str, Any]]:
             estimates = {"score": estimate(scores)}
             if label != reference:
                 estimates["difference"] = estimate(scores, column(groups[reference], "score")[:, tasks])
+                row["verdict"] = verdict(members, groups[reference], tasks, estimates["difference"])
             for name, _ in CONTROLS:
                 if having := [result for result in members if name in result.rows[0]]:
                     control = column(having, name)[:, tasks]
@@ -163,19 +230,45 @@ def to_text(table: Sequence[dict[str, Any]], reference: str) -> str:
                 f"{row['group']:<{width}}{row['score']!s:<25}{row.get('difference', '')!s:<25}{row['accuracy']:>8.2f}"
                 f"{row['final_params']:>11,.0f}{row['train_flops'] / 1e9:>14.2f}  {row['by_seed']}"
             )
+            if "verdict" in row:
+                lines.append(f"{'':<{width + 25}}{row['verdict']}")
             if kind == "all" and "scratch_score" in row:
                 for name, text in (control for control in CONTROLS if control[0] in row):
                     lines.append(f"{'':<{width}}{row[name]!s:<25}{row[name + '_difference']!s:<25}control: {text}")
     return "\n".join(lines)
 
 
-def rule_differences(groups: Groups) -> str:
-    rules = {label: members[0].rules for label, members in groups.items()}
-    first, *others = rules.values()
+def changed_lines(before: list[str], after: list[str]) -> list[str]:
+    diff = list(difflib.unified_diff(before, after, n=0, lineterm=""))[2:]
+    return [f"{line[0]} {line[1:].strip()}" for line in diff if not line.startswith("@@")]
+
+
+def what_differs(ours: Result, theirs: Result) -> list[str]:
+    """The flags and rules that both have, and the lines of code."""
+    settings = ours.settings
+    lines = [
+        f"{flag(name)} {settings[name]}, not {value}"
+        for name, value in theirs.settings.items()
+        if settings.get(name, value) != value and name not in ("script", "code", "exp_name")
+    ]
+    for name in (name for name in ours.code if name in theirs.code):
+        changes = changed_lines(theirs.code[name], ours.code[name])
+        if len(changes) > len(ours.code[name]) / 2:
+            return [f"it is another program, {settings['script']}.py"]
+        if changes:
+            lines += [f"in {name}:", *(f"  {line}" for line in changes[:MOST_CHANGED_LINES])]
+        if len(changes) > MOST_CHANGED_LINES:
+            lines.append(f"  and {len(changes) - MOST_CHANGED_LINES} more lines")
+    return lines
+
+
+def differences_text(groups: Groups, reference: str) -> str:
     lines = []
-    for name in (name for name in first if any(other[name] != first[name] for other in others)):
-        lines.append(f"{name}: " + "; ".join(f"{own[name]} in {label}" for label, own in rules.items()))
-    return "\n".join(["\n\nThe groups played by different rules", *lines]) if lines else ""
+    for label, members in groups.items():
+        if label != reference:
+            changes = what_differs(members[0], groups[reference][0]) or ["only its name"]
+            lines += ["", f"How {label} differs from {reference}", *(f"  {change}" for change in changes)]
+    return "\n".join(lines)
 
 
 def csv_rows(table: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -193,10 +286,13 @@ def csv_rows(table: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def read_curve(folder: Path) -> tuple[list[int], list[float]]:
+    if read_record(folder)["format_version"] < 3:  # there the tag is the final evaluation, on other tasks
+        return [], []
     logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it warns of every resumed run
     events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
-    points = events.Scalars(CURVE) if CURVE in events.Tags()["scalars"] else []
-    return [point.step for point in points], [point.value for point in points]
+    found = events.Scalars(CURVE_TAG) if CURVE_TAG in events.Tags()["scalars"] else []
+    points = dict(sorted((point.step, point.value) for point in found))
+    return list(points), list(points.values())
 
 
 def read_timelines(groups: Groups) -> dict[str, Any]:
@@ -207,25 +303,33 @@ def read_timelines(groups: Groups) -> dict[str, Any]:
     return {label: json.loads(file.read_bytes())[task] for label, file in files.items() if file.exists()}
 
 
-def draw(groups: Groups, file: Path) -> None:
+def draw(groups: Groups, evaluated: Groups, table: Sequence[dict[str, Any]], file: Path) -> None:
     curves = {label: [read_curve(result.folder) for result in members] for label, members in groups.items()}
-    sizes = {label: (column(members, "final_params"), column(members, "accuracy")) for label, members in groups.items()}
-    write_atomic(file, plots.png(plots.comparison_figure(curves, sizes, read_timelines(groups))))
+    sizes = {label: (column(runs, "final_params"), column(runs, "accuracy")) for label, runs in evaluated.items()}
+    compared = [row for row in table if row["kind"] == "all" and "verdict" in row]
+    differences = {row["group"]: (row["difference"], row["verdict"].replace("; ", ";\n")) for row in compared}
+    timelines = read_timelines(evaluated) if compared else {}
+    figure = plots.comparison_figure(curves, sizes, timelines, differences, f"{CURVE_TAG} (points over the twins)")
+    write_atomic(file, plots.png(figure))
 
 
 def main(args: Args) -> None:
     check_writable("--csv", args.csv)
     check_writable("--figure", args.figure)
     groups = group(load(args.runs))
-    reference = choose_reference(groups, args.reference)
-    table = summarise(groups, reference)
-    print(to_text(table, reference) + rule_differences(groups))
-    write_csv(args.csv, csv_rows(table))
+    evaluated = {label: members for label, members in groups.items() if members[0].rows}
+    table = []
+    if evaluated:
+        reference = choose_reference(evaluated, args.reference)
+        table = summarise(evaluated, reference)
+        print(to_text(table, reference), differences_text(evaluated, reference), sep="\n")
+        write_csv(args.csv, csv_rows(table))
+        print(f"\nWrote {args.csv}")
     try:
-        draw(groups, args.figure)
+        draw(groups, evaluated, table, args.figure)
     except Exception as error:
-        raise RunFailure(f"{args.csv} is written, but {args.figure} could not be drawn: {describe(error)}") from error
-    print(f"\nWrote {args.csv} and {args.figure}")
+        raise RunFailure(f"{args.figure} could not be drawn: {describe(error)}") from error
+    print(f"Wrote {args.figure}")
 
 
 if __name__ == "__main__":

@@ -25,8 +25,8 @@ from torch.utils.checkpoint import checkpoint
 
 __all__ = [
     "BLENDS", "BLUEPRINTS", "KINDS", "WAIT", "Action", "Batch", "Batches", "Blueprint", "BlueprintState", "Blueprints",
-    "Controller", "GrownModel", "Op", "Place", "Prices", "Residual", "Reward", "RewardConfig", "Rules", "SlotState",
-    "Stage", "State", "Usage", "UserError", "derive_seed", "is_ransomware", "make_reward",
+    "Branch", "Controller", "GrownModel", "Layout", "Op", "Place", "Prices", "Residual", "Reward", "RewardConfig",
+    "Rules", "Site", "SlotState", "Stage", "State", "Usage", "UserError", "derive_seed", "is_ransomware", "make_reward",
 ]  # fmt: skip
 
 # ---------------------------------------------------------------------------------------------------------- contracts
@@ -176,6 +176,7 @@ class BlueprintState:
     bypass: bool = False
     nonlinear: bool = True
     onward: bool = False  # it also plants in the later slots, and its figures are those of all its seeds
+    branch: bool = False  # it is a `Branch`. Recordings before version 3 tell that by its name alone
 
 
 @dataclass(frozen=True, slots=True)

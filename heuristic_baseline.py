@@ -29,7 +29,7 @@ from esper_core import BLENDS, BLUEPRINTS, WAIT, Action, Blueprints, Op, Place, 
 from esper_core import is_ransomware
 from esper_harness.base import read_json, write_atomic
 from esper_harness.episodes import Pool
-from esper_harness.growth import IDENTITY_BLUEPRINTS, rent_of_keeping, with_onward_offers
+from esper_harness.growth import IDENTITY_BLUEPRINTS, has_identity_seeds, rent_of_keeping, with_onward_offers
 from esper_harness.runs import Recording, Run, cli, evaluate, experiment, read_record, read_rows, record
 from esper_harness.tasks import ZOO_KINDS, Count, Experiment, Natural, NotNegative, Share, between, flag_names, task_id
 
@@ -317,6 +317,8 @@ class Everywhere(Policy):
 
     With `at_once`, it watches for one epoch and then plants an identity blueprint in all slots together.
     """
+
+    may_cull = False  # so a `Grower` need not keep measuring its seeds
 
     def __init__(self, blueprint: str = "identity.adapter", at_once: bool = False) -> None:
         super().__init__({"blueprint": blueprint, "at_once": at_once})
@@ -933,7 +935,7 @@ def read_params(folder: Path, policy: str, known: Params, state: State) -> Param
 
 
 def uses_recipes(args: Args, state: State) -> bool:
-    return args.policy != "schedule" and all(blueprint.name in IDENTITY_BLUEPRINTS for blueprint in state.blueprints)
+    return args.policy != "schedule" and has_identity_seeds(state)
 
 
 def given_recipes(args: Args) -> Params:

@@ -21,7 +21,7 @@ from esper_core import RewardConfig, derive_seed, make_reward
 from esper_harness.base import RunFailure, fetch, load_state_dicts, state_dicts
 from esper_harness.episodes import PADDING, AgentController, Normalizer, Obs, Spec, load_agent, saved_agent
 from esper_harness.growth import observe
-from esper_harness.runs import Run, Transitions, cli, evaluate, experiment, load_transitions
+from esper_harness.runs import LearningCurve, Run, Transitions, cli, evaluate, experiment, load_transitions
 from esper_harness.tasks import Count, Experiment, Fraction, NotNegative, Positive, Share, between, flag_names
 
 __all__ = ["Agent", "Args", "main", "train"]
@@ -255,7 +255,7 @@ def weighted_imitation_loss(out: Output, advantages: Tensor, beta: float, max_we
     return -(weights * out.logprob.sum(-1)).mean()
 
 
-def train(args: Args, data: Transitions, run: Run) -> Agent:
+def train(args: Args, data: Transitions, run: Run, curve: LearningCurve | None = None) -> Agent:
     """IQL on any `Transitions`. It knows nothing of growth."""
     machine = args.machine
     device = args.machine.device
@@ -308,6 +308,10 @@ def train(args: Args, data: Transitions, run: Run) -> Agent:
 
     update_size = STEPS_PER_UPDATE * args.batch_episodes * steps
     num_updates = math.ceil(args.total_timesteps / update_size)
+    total_steps = num_updates * update_size
+    greedy = AgentController(Agent, saved_agent(agent), observe)  # it shares the agent's weights
+    if curve:
+        curve.follow(greedy, run.step // update_size, total_steps)
     for update in range(run.step // update_size, num_updates):
         generator = torch.Generator().manual_seed(derive_seed(args.seed, update))
         lr = optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - update / num_updates)
@@ -316,7 +320,9 @@ def train(args: Args, data: Transitions, run: Run) -> Agent:
                 stats = learn(index)
         metrics = fetch(stats) | {"charts/learning_rate": lr}
         run.advance(update_size)
-        run.log(metrics, num_updates * update_size)
+        if curve:
+            curve.follow(greedy, update + 1, total_steps)
+        run.log(metrics, total_steps)
         if not all(map(math.isfinite, metrics.values())):
             raise RunFailure("the loss is not finite; check the reward, or lower --learning-rate")
         run.save(saved_agent(agent) | state_dicts(learner))
@@ -327,7 +333,7 @@ def main(args: Args) -> None:
     args.check()
     data = load_transitions(args.recording, observe, make_reward(args.rewards, args.gamma), args)
     with experiment(args, __file__, data.blueprints) as (run, pool):
-        agent = train(args, data, run)
+        agent = train(args, data, run, LearningCurve(run, pool))
         evaluate(AgentController(Agent, saved_agent(agent.cpu()), observe), run, pool, flat_line_until=run.step)
 
 

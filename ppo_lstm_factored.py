@@ -3,13 +3,16 @@
 python ppo_lstm_factored.py
 python ppo_lstm_factored.py --env-id fashion-mnist --seed 2
 python ppo_lstm_factored.py --eval-only general --host my_model.py:build --data my_images --export grown.pt2
+
+For shapes and the zoo, ENV_DEFAULTS in the script has other defaults than those below. A run prints them.
 """
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -21,13 +24,41 @@ from esper_harness.base import RunFailure, fetch, load_checkpoint, load_state_di
 from esper_harness.episodes import HEADS, PADDING, AgentController, GrowthEnvs, Normalizer, Obs, Spec, VectorEnv
 from esper_harness.episodes import action_odds, growth_spec, gumbel_noise, load_agent, saved_agent
 from esper_harness.growth import observe
-from esper_harness.runs import Recording, Run, cli, evaluate, experiment, record, resumed_checkpoint, resumed_folder
+from esper_harness.runs import LearningCurve, Recording, Run, cli, evaluate, experiment, record, resumed_checkpoint
+from esper_harness.runs import resumed_folder
 from esper_harness.tasks import MAX_STEPS_AT_ONCE, Count, Experiment, Fraction, Natural, NotNegative, Positive, Share
 from esper_harness.tasks import between, flag_names
 
 __all__ = ["Agent", "Args", "load_controller", "main", "train"]
 
 MASKED_LOGIT = -1e4  # finite, so that 0 * log(0) stays 0, in half precision too
+# On the command line, these take the place of the defaults in `Args`. A flag that is typed wins.
+ENV_DEFAULTS: Mapping[str, dict[str, Any]] = MappingProxyType(
+    {
+        "shapes": dict(
+            total_timesteps=7680,
+            learning_rate=3e-3,
+            warmup_updates=4,
+            gae_lambda=0.9,
+            num_minibatches=1,
+            clip_coef=0.8,
+            ent_coef=0.01,
+            variety_coef=0.6,
+            target_kl=0.02,
+        ),
+        # Learning the zoo from random weights takes hours, so small steps go on from a clone.
+        "zoo": dict(
+            init_from="zoo-clone",
+            total_timesteps=4608,
+            learning_rate=2e-4,
+            critic=False,
+            update_epochs=2,
+            clip_coef=0.2,
+            ent_coef=0.0,
+            target_kl=0.01,
+        ),
+    }
+)
 
 
 @dataclass(slots=True)
@@ -76,6 +107,8 @@ class Args(Experiment):
     """let --ent-coef, or --ent-target if it is set, fall linearly to 0"""
     ent_target: Share | None = None
     """adapt each head's coefficient to hold its entropy near this share of the maximum"""
+    variety_coef: NotNegative = field(default=0.0, kw_only=True)
+    """rewards the blueprints that a rollout seldom plants, so that none wins everywhere too soon; it falls to 0"""
     vf_coef: NotNegative = 0.5
     """the weight of the value loss"""
     max_grad_norm: Positive = 0.5
@@ -105,6 +138,9 @@ class Args(Experiment):
     @property
     def rollout_steps(self) -> int:
         return self.num_steps or self.epochs
+
+    def env_defaults(self) -> dict[str, Any]:
+        return {} if self.eval_only else ENV_DEFAULTS.get(self.env_id, {})
 
     def idle_flags(self) -> Iterator[tuple[str, str]]:
         yield from Experiment.idle_flags(self)
@@ -142,6 +178,10 @@ class Args(Experiment):
             raise UserError("--no-critic needs a --group-size of 2 or more, to have anything to compare a return with")
         if self.ent_target is not None and self.ent_coef == 0:
             raise UserError("--ent-target scales --ent-coef, which must then be above 0")
+        if self.init_from and self.init_from == self.env_defaults().get("init_from"):
+            width = load_checkpoint(self.init_from, needs="agent")["network"]["hidden_size"]
+            if width != self.hidden_size:
+                raise UserError(f"{self.init_from} holds another network, made with --hidden-size {width}")
 
 
 def layer(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
@@ -313,6 +353,16 @@ def normalise_advantages(advantages: Tensor, group_size: int, scale: bool) -> Te
     return (groups / spread if scale else groups).flatten(1)
 
 
+def rarity(chosen: Tensor, in_use: Tensor, choices: int) -> Tensor:
+    """For one head's [steps, envs] choices: how much rarer than the rollout's average each was, in nats.
+
+    Entropy keeps every single choice uncertain. This keeps them varied, and lets each be certain for its own host.
+    """
+    counts = torch.zeros(choices, device=chosen.device).index_add_(0, chosen.flatten(), in_use.flatten())
+    surprise = -(counts + 1).log()
+    return in_use * (surprise[chosen] - (counts * surprise).sum() / counts.sum().clamp(min=1))
+
+
 class Targets(NamedTuple):
     logprob: Tensor  # all [steps, envs], from the rollout
     value: Tensor
@@ -455,7 +505,7 @@ def gradient_step(
     """Replay the sequences that `index` names. It returns the statistics and the probability ratios."""
     counts = learner.agent.heads_used[rollout.actions[:, index, 0]].sum((0, 1))
     obs = rollout.obs.apply(lambda x: x[:, index])
-    memory = rollout.first_memory[:, :, index]
+    memory = rollout.first_memory[..., index, :]
     with args.machine.autocast():
         out = learner.policy(obs, memory, rollout.starts[:, index], rollout.actions[:, index])
     loss, stats = learner.loss(out, old, counts, ent_coefs, value_clip, args.clip_coef, args.vf_coef * args.critic)
@@ -479,10 +529,19 @@ def is_finite(stats: dict[str, float]) -> bool:
 
 
 def optimise(
-    args: Args, learner: Learner, rollout: Rollout, advantages: Tensor, ent_coefs: Tensor, generator: torch.Generator
+    args: Args,
+    learner: Learner,
+    rollout: Rollout,
+    advantages: Tensor,
+    ent_coefs: Tensor,
+    generator: torch.Generator,
+    variety_coef: float = 0.0,
 ) -> tuple[list[dict[str, float]], Tensor]:
     """Several passes over the rollout. It returns each gradient step's statistics, and the last ratios."""
     normalised = normalise_advantages(advantages, args.group_size, args.norm_adv)
+    op, _, blueprint, _ = rollout.actions.unbind(-1)
+    plants = learner.agent.heads_used[op, HEADS.index("blueprint")]
+    normalised = normalised + variety_coef * rarity(blueprint, plants, len(learner.agent.spec.blueprints))
     returns = advantages + rollout.values
     targets = Targets(rollout.logprobs, rollout.values, normalised, returns)
     return_std = mean_and_std(returns)[1]
@@ -523,7 +582,7 @@ def health_metrics(rollout: Rollout, advantages: Tensor, ratios: Tensor) -> dict
     }
     if len(rollout.memory):
         health["lstm_saturation"] = (rollout.memory[:, 0].abs() > 0.99).float().mean()
-        health["lstm_cell_rms"] = rollout.memory[:, 1].square().mean().sqrt()
+        health["lstm_cell_rms"] = rollout.memory[:, -1].square().mean().sqrt()  # of a GRU, its only state
     metrics = {f"health/{name}": value for name, value in fetch(health).items()}
     unexplained = metrics["health/advantage_std"] / max(metrics["health/return_std"], 1e-8)
     return metrics | {"losses/explained_variance": 1 - unexplained * unexplained}
@@ -536,7 +595,7 @@ def adapt_entropy(gains: Tensor, metrics: dict[str, float], target: float) -> No
             gains[i] = (gains[i] * math.exp(target - share)).clamp(0.01, 100)
 
 
-def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
+def train(args: Args, envs: VectorEnv, run: Run, curve: LearningCurve | None = None) -> Agent:
     """PPO on any `VectorEnv`."""
     device = args.machine.device
     steps = args.rollout_steps
@@ -551,6 +610,10 @@ def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
     rollout = Rollout(agent, envs.reset(run.step).apply(lambda x: x.to(device)), steps)
 
     num_updates = args.total_timesteps // batch_size
+    total_steps = num_updates * batch_size
+    greedy = AgentController(Agent, saved_agent(agent), observe)  # it shares the agent's weights
+    if curve:
+        curve.follow(greedy, run.step // batch_size, total_steps)
     skipped_in_a_row = 0
     for update in range(run.step // batch_size, num_updates):
         began = time.perf_counter()
@@ -572,7 +635,8 @@ def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
         lam = args.gae_lambda if args.critic else 1.0
         advantages = gae(rollout.rewards, rollout.values, rollout.next_values, rollout.ended, args.gamma, lam)
         with run.profiling("update"):
-            history, ratios = optimise(args, learner, rollout, advantages, ent_coefs.to(device), generator)
+            variety = args.variety_coef * remaining**2  # it ends early, and leaves time to settle on the best
+            history, ratios = optimise(args, learner, rollout, advantages, ent_coefs.to(device), generator, variety)
 
         good = list(filter(is_finite, history))
         learner.skipped_steps += len(history) - len(good)
@@ -588,9 +652,9 @@ def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
             "charts/learner_time_share": 1 - env_seconds / (time.perf_counter() - began),
             "health/skipped_steps": learner.skipped_steps,
         }
-        run.log(
-            metrics, num_updates * batch_size, {"advantages": advantages, "values": rollout.values, "ratios": ratios}
-        )
+        if curve:
+            curve.follow(greedy, update + 1, total_steps)
+        run.log(metrics, total_steps, {"advantages": advantages, "values": rollout.values, "ratios": ratios})
         skipped_in_a_row = 0 if good else skipped_in_a_row + 1
         if skipped_in_a_row >= args.max_skipped_updates:
             raise RunFailure(f"{skipped_in_a_row} updates in a row had non-finite gradients (--max-skipped-updates)")
@@ -625,7 +689,8 @@ def main(args: Args, blueprints: Blueprints = BLUEPRINTS, reward: Reward | None 
             controller = load_controller(args.eval_only, args.eval_sampled)
         else:
             reward = reward or make_reward(args.rewards, args.gamma)
-            agent = train(args, GrowthEnvs(pool, args.seed, args.num_envs, args.group_size, observe, reward), run)
+            envs = GrowthEnvs(pool, args.seed, args.num_envs, args.group_size, observe, reward)
+            agent = train(args, envs, run, LearningCurve(run, pool))
             controller = AgentController(Agent, saved_agent(agent.cpu()), observe, args.eval_sampled)
         record(controller, args.recorder, run, pool)
         evaluate(controller, run, pool, flat_line_until=args.total_timesteps if args.eval_only else 0)

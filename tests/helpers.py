@@ -37,9 +37,9 @@ ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"
 TINY = (
     "--epochs 4 --host-batches 1 --host-batch-size 16 --host-val-size 16 --num-envs 4 --num-workers 0 "
-    "--eval-episodes 2 --no-cuda"
+    "--eval-episodes 2 --eval-every 0 --no-cuda"
 )
-TINY_PPO = "--group-size 2 --total-timesteps 32 --update-epochs 2 --hidden-size 16"
+TINY_PPO = "--group-size 2 --total-timesteps 32 --update-epochs 2 --num-minibatches 2 --hidden-size 16"
 
 
 def words(*flags):

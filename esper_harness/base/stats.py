@@ -1,5 +1,6 @@
-"""Means with bootstrap intervals."""
+"""Means with bootstrap intervals, and how much it would take to tell two of them apart."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike
 __all__ = ["estimate"]
 
 RESAMPLES = 4000
+SURE_ERRORS = 2.8  # a true difference of this many standard errors shows at the 95% level four times in five
 
 
 class Estimate(NamedTuple):
@@ -39,3 +41,24 @@ def estimate(values: ArrayLike, minus: ArrayLike | None = None) -> Estimate:
     means = sum(s * ((weights(len(side)) @ side) * by_task).sum(1) for s, side in zip(signs, sides, strict=True))
     low, high = np.percentile(means, (2.5, 97.5))
     return Estimate(mean, float(low), float(high))
+
+
+def seed_variance(values: np.ndarray) -> float:
+    """Of [seeds, tasks]: the variance between the seeds that no number of tasks would average away."""
+    seeds, tasks = values.shape
+    if seeds < 2:
+        return 0.0
+    residuals = values - values.mean(0) - values.mean(1, keepdims=True) + values.mean()
+    residual_variance = np.square(residuals).sum() / ((seeds - 1) * (tasks - 1))
+    return max(0.0, float(values.mean(1).var(ddof=1) - residual_variance / tasks))
+
+
+def needed_to_settle(values: np.ndarray, minus: np.ndarray) -> tuple[int, int]:
+    """The seeds for each side, and the tasks, that would show a difference of the size seen, which must not be 0.
+
+    Both are [seeds, two or more tasks]. Where the seeds differ, they and the tasks each get half of the variance.
+    """
+    differences = values.mean(0) - minus.mean(0)
+    by_seed = seed_variance(values) + seed_variance(minus)
+    allowed = (differences.mean() / SURE_ERRORS) ** 2 / (2 if by_seed else 1)
+    return math.ceil(by_seed / allowed), math.ceil(differences.var(ddof=1) / allowed)

@@ -10,10 +10,12 @@ from esper_core import Episode, is_hacking, is_ransomware
 __all__: list[str] = []
 
 COUNTED_EVENTS = (("germinated", "germinations"), ("culled", "culls"), ("fossilized", "fossils"))
+CURVE_TAG = "eval/score"
 # Section, chart, and a pattern for the chart's tags.
 CHARTS = (
-    ("1 Result", "validation score", "charts/validation_score"),
-    ("1 Result", "episodic return", "charts/episodic_return"),
+    ("0 Learning curve", "score on the same tuning tasks", CURVE_TAG),
+    ("1 Training episodes", "validation score", "charts/validation_score"),
+    ("1 Training episodes", "episodic return", "charts/episodic_return"),
     ("2 Growth", "seeds per episode", "growth/(germinations|culls|fossils)$"),
     ("2 Growth", "fossils by blueprint", "growth/fossils/"),
     ("2 Growth", "contribution by blueprint", "growth/contribution/"),

@@ -1,6 +1,5 @@
 """What surrounds any script's `Agent`: its observation normaliser, its saved form, and its use as a controller."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from esper_core import Action, Blueprints, Op, State, UserError
 from esper_harness.base.checkpoint import Checkpoint
 from esper_harness.episodes.vector import PADDING, Obs, Odds, Spec, encode, explained, growth_spec
+from esper_harness.episodes.warm_start import fitted_weights
 from esper_harness.growth.features import Observe
 from esper_harness.growth.generations import table_with
 from esper_harness.growth.tracing import batch_axis
@@ -86,30 +86,30 @@ def saved_agent(agent: Any) -> Checkpoint:
 
 
 def load_agent(agent: Any, checkpoint: Checkpoint, partial: bool = False) -> None:
-    """With `partial`, weights that the checkpoint lacks, such as a new head's, stay as they are.
+    """With `partial`, the agent may differ: a new feature gets zero weights, and a new or replaced module its own.
 
     If the agent has a `blueprint_embedding`, its rows are matched by name, and a new blueprint's is zero.
     """
     path = checkpoint.get("path", "the checkpoint")
-    for saved, names in zip(checkpoint["features"], agent.spec.features, strict=True):
-        if tuple(saved) != names:
-            changed = ", ".join(sorted(set(saved) ^ set(names))) or "their order"
-            raise UserError(f"{path} was trained on another observation layout; the features differ in: {changed}")
     weights = dict(checkpoint["agent"])
     if "blueprint_embedding" in weights:
         rows = dict(zip(checkpoint["blueprints"], weights["blueprint_embedding"], strict=True))
         unknown = torch.zeros_like(weights["blueprint_embedding"][0])
         weights["blueprint_embedding"] = torch.stack([rows.get(name, unknown) for name in agent.spec.blueprints])
-    fresh = {name: value for name, value in agent.state_dict().items() if partial and name not in weights}
+    if partial and checkpoint["network"].get("hidden_size") == agent.network.get("hidden_size"):
+        agent.load_state_dict(fitted_weights(agent, checkpoint, weights))
+        return
+    for saved, names in zip(checkpoint["features"], agent.spec.features, strict=True):
+        if tuple(saved) != names:
+            changed = ", ".join(sorted(set(saved) ^ set(names))) or "their order"
+            raise UserError(f"{path} was trained on another observation layout; the features differ in: {changed}")
     try:
-        agent.load_state_dict(weights | fresh)
+        agent.load_state_dict(weights)
     except RuntimeError as error:
         reason = str(error).splitlines()[1].strip()
         flags = " ".join(f"{flag(name)} {value}" for name, value in checkpoint["network"].items())
         flags = flags.replace("--lstm-layers 0", "--feed-forward")
         raise UserError(f"{path} holds another network, made with {flags}: {reason}") from error
-    if fresh:
-        warnings.warn(f"{path} has no weights for {', '.join(fresh)}, which start fresh", stacklevel=1)
 
 
 class AgentController:

@@ -34,6 +34,7 @@ class Worker:
         self.setup = setup
         self.device = setup.machine.device
         self.envs: dict[int, Environment] = {}
+        self.aside: dict[int, Environment] = {}
         self.streams = [
             torch.cuda.Stream(self.device) if self.device.type == "cuda" else None for _ in range(GPU_STREAMS)
         ]
@@ -47,6 +48,16 @@ class Worker:
                 begun[number].reset(number)
             self.envs[i] = begun[number]
         return {i: env.growth.state for i, env in self.envs.items()}
+
+    def set_aside(self, jobs: Jobs) -> Jobs:
+        self.aside = self.envs
+        self.envs = {}
+        return {}
+
+    def take_back(self, jobs: Jobs) -> Jobs:
+        self.envs = self.aside
+        self.aside = {}
+        return {}
 
     def part_ways(self, jobs: Jobs) -> dict[Environment, Action]:
         """Fork each environment that gets several actions. It returns each distinct environment's action."""
@@ -177,6 +188,15 @@ class Pool:
                 raise reply
             jobs |= reply
         return list(jobs.values())
+
+    @contextmanager
+    def setting_aside(self) -> Iterator[None]:
+        """Other episodes may be played meanwhile. Afterwards, those that were under way go on."""
+        episodes = self.episodes
+        self.call("set_aside", [])
+        yield
+        self.call("take_back", [])
+        self.episodes = episodes
 
     def kind(self, task: int) -> str:
         return self.setup.task.variant(task).kind(task)

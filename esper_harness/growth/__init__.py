@@ -6,7 +6,7 @@ Begin at `epoch_cycle.py`, which calls the others.
 from esper_harness.growth.features import Features
 from esper_harness.growth.generations import has_identity_seeds, observe
 from esper_harness.growth.grown_model import GrownModel
-from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS, IDENTITY_RULES, with_onward_offers
+from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS, IDENTITY_RULES, IdentitySeed, with_onward_offers
 from esper_harness.growth.observe_identity import PRICED_FEATURES, rent_of_keeping
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "PRICED_FEATURES",
     "Features",
     "GrownModel",
+    "IdentitySeed",
     "has_identity_seeds",
     "observe",
     "rent_of_keeping",

@@ -143,6 +143,7 @@ class Describer:
                 bypass=blueprint.bypass,
                 nonlinear=blueprint.nonlinear,
                 onward=name in self.model.onward,
+                branch=isinstance(blueprint, core.Branch),
             )
             states.append(state)
         return tuple(states)

@@ -67,17 +67,18 @@ def generation_of(blueprints: Blueprints) -> Generation:
 
 
 def generation_in(state: State) -> Generation:
-    """That of the table which the state was made from. A recording has only its blueprints' names."""
-    is_blended = [blueprint.name.startswith(BLENDED_FAMILIES) for blueprint in state.blueprints]
+    """That of the table which the state was made from."""
+    is_blended = [not b.branch and b.name.startswith(BLENDED_FAMILIES) for b in state.blueprints]
     if not any(is_blended):
         return IDENTITY
     return BLENDED if all(is_blended) else MIXED
 
 
 def table_with(names: Collection[str]) -> Blueprints:
-    """Esper's own table for a controller that knows these blueprints."""
-    tables = IDENTITY_BLUEPRINTS, with_onward_offers(IDENTITY_BLUEPRINTS)
-    return next((table for table in tables if set(names) <= table.keys()), BLUEPRINTS)
+    """Esper's own table for a controller that knows these blueprints. Those of a user's are left out."""
+    together = with_onward_offers(IDENTITY_BLUEPRINTS)
+    known = set(names) & (BLUEPRINTS.keys() | together.keys())
+    return next((table for table in (BLUEPRINTS, IDENTITY_BLUEPRINTS, together) if known <= table.keys()), BLUEPRINTS)
 
 
 def has_identity_seeds(state: State) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from esper_core import Branch, Layout, Onward, Rules, Site
 
-__all__ = ["IDENTITY_BLUEPRINTS", "IDENTITY_RULES", "with_onward_offers"]
+__all__ = ["IDENTITY_BLUEPRINTS", "IDENTITY_RULES", "IdentitySeed", "with_onward_offers"]
 
 RANK = 8
 POOLED_SIDE = 4  # a map that feeds a vector keeps this many positions along each side
@@ -76,7 +76,10 @@ def pooling_matrix(inputs: int, outputs: int, like: Tensor) -> Tensor:
 
 
 class IdentitySeed(nn.Module):
-    """`out(hidden(source))`. In between, a bypass brings its source's positions to those of the slot."""
+    """`out(hidden(source))`, where `hidden` maps [batch, *positions, source width] to `hidden_width` features.
+
+    `out` starts at zero. Before it, a bypass brings its source's positions to those of the slot.
+    """
 
     def __init__(self, hidden: nn.Module, hidden_width: int, source: Layout, target: Layout) -> None:
         super().__init__()

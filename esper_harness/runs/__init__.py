@@ -2,6 +2,7 @@
 
 from esper_harness.runs.command_line import cli, experiment
 from esper_harness.runs.evaluation import evaluate, read_rows
+from esper_harness.runs.learning_curve import LearningCurve
 from esper_harness.runs.recording import (
     Recording,
     Transitions,
@@ -14,6 +15,7 @@ from esper_harness.runs.run import Run
 from esper_harness.runs.run_folder import read_record, resumed_checkpoint, resumed_folder
 
 __all__ = [
+    "LearningCurve",
     "Recording",
     "Run",
     "Transitions",

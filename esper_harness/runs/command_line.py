@@ -27,6 +27,7 @@ from esper_harness.tasks.task import task_id
 __all__ = ["cli", "experiment"]
 
 T = TypeVar("T")
+Flags = TypeVar("Flags", bound=Experiment)
 # Flags that belong to one command, and are not settings to restore.
 NOT_RESTORED = ("resume", "run_dir", "num_workers", "profile")
 
@@ -35,8 +36,52 @@ class Terminated(BaseException):
     """SIGTERM. Checkpoints are atomic, so stopping at once loses at most the update in hand."""
 
 
+def suited_defaults(args: Experiment, typed: Sequence[str]) -> dict[str, Any]:
+    """The script's defaults for this environment, except where a flag was typed or a subclass has its own default."""
+    table = args.env_defaults()
+    if not table or args.host or (args.data and args.env_id == "shapes") or args.make_task() is not None:
+        return {}  # the last three make it the user's own problem
+    author = next(kind for kind in type(args).__mro__ if "env_defaults" in vars(kind))
+    usual = flatten(author())
+    own = flatten(type(args)())
+    if unknown := table.keys() - own.keys():
+        raise UserError(f"the defaults for {args.env_id} name a flag that this script lacks: {flag(min(unknown))}")
+    return {name: value for name, value in table.items() if name not in typed and own[name] == usual.get(name)}
+
+
+def with_suited_defaults(args: Flags, typed: Sequence[str]) -> Flags:
+    """They never make a command fail that runs without them."""
+    defaults = suited_defaults(args, typed)
+    if not defaults:
+        return args
+    suited = unflatten(args, defaults)
+    note = f"Defaults for {args.env_id}: " + " ".join(as_typed(name, value) for name, value in defaults.items())
+    if conflict := mistake_in(suited):
+        if mistake_in(args):  # the run reports that one
+            return args
+        suited = args
+        note = f"The defaults for {args.env_id} are not used, since with them: {conflict}"
+    if os.environ.get("RANK", "0") == "0":  # the ranks have yet to meet
+        print(note)
+    return suited
+
+
+def mistake_in(args: Experiment) -> UserError | None:
+    try:
+        args.check()
+    except UserError as error:
+        return error
+    return None
+
+
+def as_typed(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return flag(name if value else f"no_{name}")
+    return " ".join([flag(name), *map(str, value if isinstance(value, tuple) else [value])])
+
+
 def parse(kind: type[T], argv: Sequence[str] | None = None) -> T:
-    """With --resume, the saved settings take the place of the defaults."""
+    """A flag that was not typed has its saved value with --resume, and otherwise the environment's default."""
     config = (tyro.conf.OmitArgPrefixes,)
     words = list(sys.argv[1:] if argv is None else argv)
     if not issubclass(kind, Experiment):
@@ -44,11 +89,14 @@ def parse(kind: type[T], argv: Sequence[str] | None = None) -> T:
     if {"-h", "--help"} & set(words):
         tyro.cli(grouped_flags(kind), args=["--help"], config=config)
     args = tyro.cli(kind, args=words, config=config)
+    typed = [word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")]
+    typed += [name.removeprefix("no_") for name in typed]
     if folder := resumed_folder(args):
         saved = {name: value for name, value in read_record(folder)["args"].items() if name not in NOT_RESTORED}
         args = tyro.cli(kind, args=words, config=config, default=unflatten(kind(), saved))
-    typed = [word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")]
-    args.typed_flags = (*typed, *(name.removeprefix("no_") for name in typed))
+    else:
+        args = with_suited_defaults(args, typed)
+    args.typed_flags = tuple(typed)
     return args
 
 

@@ -23,6 +23,7 @@ from esper_harness.episodes.episode_log import average, summarise
 from esper_harness.episodes.pool import Pool
 from esper_harness.episodes.twins import Finish
 from esper_harness.runs.export import export_model
+from esper_harness.runs.learning_curve import LearningCurve
 from esper_harness.runs.run import Run
 from esper_harness.tasks.settings import flatten
 from esper_harness.tasks.task import task_id
@@ -86,11 +87,10 @@ def make_timeline(episode: Episode, twin: Row) -> Row:
 
 
 def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int = 0) -> list[Row]:
-    """Score `controller`, print the table and export if asked. A fixed controller draws a flat line to compare with."""
+    """Score `controller`, print the table and export if asked. If the run has no learning curve, it gets a level."""
     args = run.args
-    count = run.args.evaluation.eval_episodes
-    count = pool.setup.task.eval_episodes if count is None else count
     options = args.evaluation
+    count = options.count(pool.setup.task)
     split = "test" if args.evaluation.eval_split == "test" else "val"
     tasks = [task_id(options.eval_split, options.eval_seed, number) for number in range(count)]
     group = patient_group()
@@ -127,6 +127,9 @@ def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int 
         except Exception as error:  # everything else is saved by now
             print(f"warning: timeline.png could not be drawn: {describe(error)}", file=sys.stderr)
     gather([], group)  # the other ranks wait here for the export
+    # Whoever has their own model grown wants that model, and no more episodes.
+    if run.curve_point is None and (run.step or not args.host or options.eval_every):
+        LearningCurve(run, pool).add(controller, [0, flat_line_until] if flat_line_until else [run.step])
     run.say(f"Curves: tensorboard --logdir {shlex.quote(str(run.folder.parent))}")
     if args.host and run.writes and rows:
         validation_gain = fmean(timeline["accuracy"][-1] - timeline["twin"][-1] for timeline in timelines)
@@ -205,7 +208,8 @@ def read_rows(folder: Path) -> list[dict[str, str]]:
 
 def log_results(run: Run, rows: Sequence[Row], summaries: Sequence[Any], flat_line_until: int) -> None:
     step = run.step + 1  # after the last checkpoint, so that a resumed run replaces it
-    means = {f"eval/{name}": fmean(row[name] for row in rows) for name in ("score", "accuracy", "rent", "final_params")}
+    columns = ("score", "accuracy", "rent", "final_params")
+    means = {f"final/{name}": fmean(row[name] for row in rows) for name in columns}
     growth = average(summaries)
     run.scalars(means, max(step, flat_line_until))
     for end in (0, flat_line_until) if flat_line_until and not run.step else ():
@@ -217,7 +221,7 @@ def log_results(run: Run, rows: Sequence[Row], summaries: Sequence[Any], flat_li
     settings = {k: v if isinstance(v, int | float | str) else str(v) for k, v in flatten(run.args).items()}
     assert run.writer.file_writer is not None
     # `add_hparams` would open a second run. The first summary would fix the tab's columns to this script's flags.
-    for summary in hparams(settings, {"eval/score": means["eval/score"]})[1:]:
+    for summary in hparams(settings, {"final/score": means["final/score"]})[1:]:
         run.writer.file_writer.add_summary(summary)
 
 

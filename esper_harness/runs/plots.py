@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Patch
@@ -26,6 +25,8 @@ STAGE_COLOURS = MappingProxyType(
     }
 )
 Timeline = Mapping[str, Any]
+Curve = tuple[list[int], list[float]]  # steps and values
+Difference = tuple[tuple[float, float, float], str]  # the mean, with its interval; and what to make of it
 
 
 def literal(name: str) -> str:
@@ -65,38 +66,53 @@ def timeline_figure(timelines: Mapping[str, Timeline]) -> Figure:
     return figure
 
 
-def draw_curve(axes: Axes, curves: Sequence[tuple[list[int], list[float]]], colour: str) -> None:
-    """Each seed's moving average. A curve of one or two points is a fixed controller's level."""
-    for steps, values in curves:
-        if len(steps) > 2:
-            window = max(1, len(values) // 8)
-            axes.plot(steps[window - 1 :], np.convolve(values, np.ones(window) / window, "valid"), color=colour)
-        elif values:
-            axes.axhline(values[-1], color=colour, linestyle="--", linewidth=1)
+def draw_curves(axes: Axes, curves: Mapping[str, Sequence[Curve]]) -> None:
+    """A line for each seed, in its group's colour. A fixed controller's level is dashed."""
+    for number, (label, seeds) in enumerate(curves.items()):
+        axes.plot([], [], color=f"C{number}", label=literal(label))
+        for steps, values in seeds:
+            if len(values) == 2 and values[0] == values[1]:
+                axes.axhline(values[0], color=f"C{number}", linestyle="--")
+            else:
+                axes.plot(steps, values, color=f"C{number}", marker=".")
+
+
+def draw_differences(axes: Axes, labels: Sequence[str], differences: Mapping[str, Difference]) -> None:
+    axes.axvline(0, color="grey")
+    for row, (label, ((mean, low, high), verdict)) in enumerate(differences.items()):
+        colour = f"C{labels.index(label)}"
+        axes.plot([low, high], [row, row], color=colour, linewidth=2)
+        axes.plot([mean], [row], "o", color=colour)
+        axes.text(0.02, row - 0.12, verdict, transform=axes.get_yaxis_transform(), color=colour, fontsize=8)
+    axes.set(xlabel="points, with a 95% interval", yticks=[], ylim=(len(differences) - 0.5, -0.5))
 
 
 def comparison_figure(
-    curves: Mapping[str, Sequence[tuple[list[int], list[float]]]],
+    curves: Mapping[str, Sequence[Curve]],
     sizes: Mapping[str, tuple[Any, Any]],
     timelines: Mapping[str, Timeline],
+    differences: Mapping[str, Difference] | None = None,
+    curve_name: str = "validation score",
 ) -> Figure:
-    """`sizes` holds each group's parameter counts and accuracies, as [seeds, tasks]."""
-    figure = Figure(figsize=(12, 9.5 if timelines else 5), layout="constrained")
+    """`curves` has every group. `sizes` holds the evaluated ones' parameter counts and metrics, as [seeds, tasks]."""
+    labels = list(curves)
+    panels = ["curves", "curves", *["differences"] * bool(differences), *["sizes"] * (len(sizes) > 1)]
+    figure = Figure(figsize=(4 + 2.5 * len(panels), 9.5 if timelines else 5), layout="constrained")
     parts = figure.subfigures(2 if timelines else 1, squeeze=False)[:, 0]
-    metric = next((timeline.get("metric", "accuracy") for timeline in timelines.values()), "accuracy")
-    learning, size = parts[0].subplots(1, 2)
-    for number, (label, (params, accuracy)) in enumerate(sizes.items()):
-        draw_curve(learning, curves[label], f"C{number}")
-        size.scatter(params.mean(1), accuracy.mean(1), color=f"C{number}", label=literal(label), s=60)
-    learning.set(
-        xlabel="steps", ylabel=f"validation {metric} - rent", title="Learning curves (dashed: fixed controllers)"
-    )
-    size.set(
-        xlabel="mean final parameters", ylabel=f"mean {metric} (points)", title="Against size, a point for each --seed"
-    )
-    parts[0].legend(loc="outside lower center", ncols=3, frameon=False, fontsize=8)
-    for axes in (learning, size):
-        axes.grid(alpha=0.3)
+    axes = parts[0].subplot_mosaic([panels])
+    draw_curves(axes["curves"], curves)
+    axes["curves"].set(xlabel="steps", ylabel=curve_name, title="Learning curves (dashed: fixed controllers)")
+    if differences:
+        draw_differences(axes["differences"], labels, differences)
+        axes["differences"].set_title("Final score, less the reference's")
+    if "sizes" in axes:
+        metric = next((timeline.get("metric", "accuracy") for timeline in timelines.values()), "accuracy")
+        for label, (params, accuracy) in sizes.items():
+            axes["sizes"].scatter(params.mean(1), accuracy.mean(1), color=f"C{labels.index(label)}", s=60)
+        axes["sizes"].set(xlabel="mean final parameters", ylabel=f"mean {metric} (points)", title="Size, by --seed")
+    parts[0].legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+    for panel in axes.values():
+        panel.grid(alpha=0.3)
     if timelines:
         draw_timelines(parts[1], timelines)
     return figure

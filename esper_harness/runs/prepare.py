@@ -3,6 +3,7 @@
 import ast
 import inspect
 import pickle
+import sys
 import textwrap
 from dataclasses import asdict, replace
 from typing import Any
@@ -13,7 +14,7 @@ import esper_core as core
 from esper_core import UserError
 from esper_harness.base.errors import describe
 from esper_harness.base.files import digest
-from esper_harness.growth.generations import BLENDED_FAMILIES, generation_of
+from esper_harness.growth.generations import BLENDED_FAMILIES, MIXED, generation_of
 from esper_harness.growth.host_calls import all_tensors, call_host, inspecting, unpack
 from esper_harness.growth.tracing import probe, trace
 from esper_harness.own_loop.slot_picking import pick_slots
@@ -38,6 +39,12 @@ def prepare(args: Experiment, blueprints: core.Blueprints = core.BLUEPRINTS) -> 
         if not named or blueprint.kind not in core.KINDS:
             raise UserError(f"blueprint {name!r} must be named cnn.* or transformer.*, with a kind from {core.KINDS}")
     generation = generation_of(blueprints)
+    if generation is MIXED:
+        print(
+            "warning: a table with both a Blueprint and a Branch has the blended seeds' rules and observation. "
+            "To keep those of the identity seeds, make your seed a Branch",
+            file=sys.stderr,
+        )
     task.suit_generation(generation)
     given = {name: value for name, value in asdict(args.lifecycle).items() if value is not None}
     rules = replace(task.rules or generation.rules, **given)

@@ -21,7 +21,7 @@ from tqdm import tqdm
 from esper_core import UserError
 from esper_harness.base.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from esper_harness.base.ranks import broadcast, gather, rank
-from esper_harness.episodes.episode_log import Finished, average, layout
+from esper_harness.episodes.episode_log import CURVE_TAG, Finished, average, layout
 from esper_harness.runs import run_folder
 from esper_harness.runs.alerts import Monitor
 from esper_harness.tasks.settings import Experiment
@@ -69,6 +69,7 @@ class Run:
         self.bars: dict[str, ProgressBar] = {}
         self.profiled: set[str] = set()
         self.score: float | None = None
+        self.curve_point: tuple[int, float] | None = None  # the learning curve's latest step and score
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -85,6 +86,7 @@ class Run:
             if self.checkpoint:
                 self.step = self.checkpoint["step"]
                 self.monitor = Monitor(**self.checkpoint["monitor"])
+                self.curve_point = self.checkpoint.get("curve_point")
             self.resources = stack.pop_all()
         self.first_step = self.step
         self.started = time.monotonic()
@@ -164,6 +166,8 @@ class Run:
             self.score = latest if self.score is None or math.isnan(self.score) else 0.8 * self.score + 0.2 * latest
         name = "validation score" if "charts/validation_score" in metrics else "return"
         status = f"{speed:.0f} steps/s" if self.score is None else f"{name} {self.score:.1f}"
+        if self.curve_point:
+            status = f"{CURVE_TAG} {self.curve_point[1]:+.1f}, {speed:.0f} steps/s"
         self.progress("training", self.step, total_steps, status, self.first_step)
 
     def check_health(self, metrics: Mapping[str, float], progress: float, step: int) -> None:
@@ -188,7 +192,8 @@ class Run:
             self.writer.flush()
             self.growth.flush()
             logs = {"step": self.step, "growth_bytes": os.fstat(self.growth.fileno()).st_size}
-            save_checkpoint(self.folder / "checkpoint.pt", content | logs | {"monitor": asdict(self.monitor)})
+            watched = {"monitor": asdict(self.monitor), "curve_point": self.curve_point}
+            save_checkpoint(self.folder / "checkpoint.pt", content | logs | watched)
 
     @contextmanager
     def profiling(self, name: str) -> Iterator[None]:

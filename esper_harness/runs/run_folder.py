@@ -26,7 +26,7 @@ FOLDER_VERSION = 3
 PACKAGES = ("torch", "torchvision", "numpy", "tyro", "tensorboard")
 # The shared flags that say where and how a run is carried out, and not what it finds.
 INCIDENTAL = (
-    *("run_dir", "resume", "export", "num_workers", "profile", "record", "record_episodes"),
+    *("run_dir", "resume", "export", "num_workers", "profile", "record", "record_episodes", "eval_every"),
     *("max_data_gb", "controls", "checkpoint_seeds", *flatten(Alerts()), *Experiment.incidental_flags),
 )
 # A resumed run may also change these.

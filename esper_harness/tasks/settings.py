@@ -3,7 +3,7 @@
 import math
 import os
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
@@ -107,7 +107,7 @@ class Lifecycle:
 
 @dataclass(frozen=True, slots=True)
 class Evaluation:
-    """The closing evaluation against the never-grown twins."""
+    """The learning curve and the final evaluation, both against the never-grown twins."""
 
     eval_episodes: Annotated[int, between(0, 10**6)] | None = None
     """evaluation tasks; 0 skips the evaluation. None is 200 in the small environments, 1 on your own data and host"""
@@ -117,6 +117,12 @@ class Evaluation:
     """test: evaluation tasks and test data. tuning: tuning tasks and validation data, for choosing settings"""
     controls: bool = False
     """also train, for each task, the final architecture from the start, a wider host, and a longer-trained twin"""
+    eval_every: Natural | None = None
+    """updates between two points of the learning curve, eval/score; 0 turns it off. None gives up to eight points"""
+
+    def count(self, task: "Task") -> int:
+        """Of the final evaluation's tasks."""
+        return task.eval_episodes if self.eval_episodes is None else self.eval_episodes
 
     def idle_flags(self) -> Idle:
         if self.eval_episodes == 0:
@@ -196,6 +202,10 @@ class Experiment:
     def make_task(self) -> "Task | None":
         """Override it to train a task of your own, instead of the one that the flags name."""
         return None
+
+    def env_defaults(self) -> Mapping[str, Any]:
+        """Override it to give the command line other defaults for a built-in environment, by the flags' names."""
+        return {}
 
     def make_prices(self) -> Prices:
         """Override it to score by a cost of your own."""

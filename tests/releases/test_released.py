@@ -12,15 +12,17 @@ from pathlib import Path
 import pytest
 import torch
 from esper_harness.recording import read_recording
-from helpers import SAMPLES, TINY, TINY_PPO, finish, rows, run, start, words
+from helpers import SAMPLES, TINY, TINY_PPO, finish, rows, run, same, start, weights, words
 from surface import describe_path
 
 import esper_harness
 import heuristic_baseline as baselines
 import ppo_lstm_factored as ppo
 from esper_harness import features, observation
+from esper_harness.runs.command_line import as_typed
 
 V1, V2 = SAMPLES / "v1", SAMPLES / "v2"
+RELEASED_DEFAULTS = [as_typed(name, getattr(ppo.Args(), name)) for name in ppo.ENV_DEFAULTS["shapes"]]
 RUN_ALL = """
 import json, runpy, sys
 import esper_harness.evaluation
@@ -93,10 +95,18 @@ def copies():
 def test_a_copy_of_the_released_ppo_script_trains_with_workers_and_the_new_script_extends_its_run(copies):
     Path("ppo_lstm_factored.py").rename("mine.py")
     finish(start("mine.py", TINY, TINY_PPO, "--num-workers 2 --run-dir run --export model.pt2"))
-    run(ppo, "--run-dir today")
+    run(ppo, *RELEASED_DEFAULTS, TINY, TINY_PPO, "--run-dir today")
     assert [row["plan"] for row in rows("run")] == [row["plan"] for row in rows("today")]
     run(ppo, "--resume run --total-timesteps 48 --num-workers 0", tiny=False)
     assert ppo.load_checkpoint("run")["step"] == 48
+
+
+def test_under_explicit_flags_the_second_releases_ppo_script_trains_as_todays_does():
+    zipfile.ZipFile(V2 / "programs.zip").extract("ppo_lstm_factored.py")
+    Path("ppo_lstm_factored.py").rename("released.py")
+    finish(start("released.py", TINY, TINY_PPO, "--run-dir then"))
+    run(ppo, *RELEASED_DEFAULTS, TINY, TINY_PPO, "--run-dir now --eval-every 1")
+    assert same(weights("then"), weights("now")) and rows("then") == rows("now")
 
 
 def test_copies_of_the_other_released_scripts_and_examples_run(copies):
@@ -122,6 +132,7 @@ def test_copies_of_the_other_released_scripts_and_examples_run(copies):
 def test_copies_of_the_second_releases_scripts_and_examples_run():
     zipfile.ZipFile(V2 / "programs.zip").extractall()
     zoo = "--env-id zoo --host-kinds table/scratch --epochs 4 --num-envs 4 --num-workers 0 --eval-episodes 1 --no-cuda"
+    zoo += " --eval-every 0"
     branching = "--hidden-size 16 --branches 2 --episodes 4 --exploration 3 --clone-states 20 --clone-steps 3"
     offline = "--recording teacher.gz --hidden-size 8 --batch-episodes 2 --total-timesteps 1"
     commands = [
@@ -170,7 +181,7 @@ def test_a_released_observation_is_frozen(release, name, observe):
 )
 def test_the_released_environments_give_the_scores_that_they_gave(flags, expected, whole_shapes):
     Path("a.txt").write_text("to be or not to be, that is the question. " * 200)
-    run(baselines, flags, "--no-cuda --run-dir run", tiny=False)
+    run(baselines, flags, "--no-cuda --eval-every 0 --run-dir run", tiny=False)
     # Another processor's rounding may move a few samples across a class boundary.
     tolerances = {"accuracy": 0.5, "twin_accuracy": 0.5, "score": 0.5, "validation_score": 1.0}
     for now, then in zip(rows("run"), expected, strict=True):

@@ -38,7 +38,7 @@ def test_the_score_rent_and_flops_match_hand_computed_values(whole_shapes):
     assert row["train_flops"] == twin_flops + 16 * seed_flops * (2 + 3 * 3)  # nor does an incubating seed's input
     assert np.mean([v for k, v in row.items() if k.startswith("accuracy_")]) == pytest.approx(row["accuracy"])
     assert len({row[name] for name in SCORES}) == 5
-    assert curve("run", "eval/score") == pytest.approx([np.mean([r["score"] for r in numbers("run")])], abs=1e-4)
+    assert curve("run", "final/score") == pytest.approx([np.mean([r["score"] for r in numbers("run")])], abs=1e-4)
 
 
 def test_the_wider_control_has_the_grown_models_size():
@@ -51,7 +51,7 @@ def test_task_sets_never_overlap_and_tuning_never_reads_the_test_split(monkeypat
     assert len(set(tasks)) == len(tasks)
     read, real = set(), Data.batches
     monkeypatch.setattr(Data, "batches", lambda self, split, *rest: read.add(split) or real(self, split, *rest))
-    run(ppo, "--eval-split tuning --controls --export model.pt2")
+    run(ppo, "--eval-split tuning --controls --export model.pt2 --eval-every 2")
     assert read == {"train", "val"}
 
 
@@ -120,8 +120,9 @@ def test_a_picture_that_fails_loses_nothing_and_an_interrupted_export_leaves_no_
     monkeypatch.setattr("esper_harness.runs.plots.png", lambda figure: 1 / 0)
     run(baselines, "--run-dir run --export model.pt2")
     assert "timeline.png could not be drawn" in capsys.readouterr().err
-    assert len(rows("run")) == 2 and Path("model.pt2").exists() and curve("run", "eval/score")
-    assert "comparison.csv is written" in refused(compare_runs, "run", tiny=False, status=1)
+    assert len(rows("run")) == 2 and Path("model.pt2").exists() and curve("run", "final/score")
+    assert "comparison.png could not be drawn" in refused(compare_runs, "run", tiny=False, status=1)
+    assert rows(".", "comparison.csv")
 
     def interrupt(file, content):
         raise KeyboardInterrupt

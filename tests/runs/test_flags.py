@@ -15,6 +15,7 @@ import ppo_lstm_factored as ppo
 import ppo_lstm_factored_ddp as ddp
 from esper_core import UserError
 from esper_harness.runs.command_line import parse, warn_of_idle_flags
+from esper_harness.runs.run_folder import read_record
 from esper_harness.tasks.settings import flag, flatten, unflatten
 
 MAY_BE_ZERO = {
@@ -25,7 +26,7 @@ MAY_BE_ZERO = {
     *("hacking_penalty", "fossil_bonus", "terminal_weight", "first_epoch", "plateau_epochs", "min_epochs_left"),
     *("max_seeds", "max_rent", "max_failure_penalty", "scale_limit", "offset_limit", "cull_loss_points"),
     *("compute_rent", "training_epochs", "min_gradient_ratio", "min_cull_age", "stage_limit_epochs", "embargo_epochs"),
-    *("margin", "cull_margin"),
+    *("margin", "cull_margin", "eval_every", "variety_coef"),
 }
 
 
@@ -155,3 +156,33 @@ def test_help_opens_with_a_dozen_flags_and_explains_every_flag_once(capsys, kind
     text = " ".join(re.sub("[|│]", " ", page).split())
     assert "Adam's learning rate" in text or kind is baselines.Args
     assert text.count("(default:") == len(flatten(kind()))
+
+
+@dataclass(slots=True)
+class Slower(ppo.Args):
+    learning_rate: float = 1e-5
+
+
+def test_an_environments_defaults_apply_on_the_command_line_to_flags_that_nobody_set(capsys):
+    args = parse(ppo.Args, words("--env-id zoo --learning-rate=0.002 --critic"))
+    assert (args.init_from, args.ent_coef, args.learning_rate, args.critic) == ("zoo-clone", 0, 0.002, True)
+    printed = capsys.readouterr().out
+    assert printed.startswith("Defaults for zoo: --init-from zoo-clone") and "critic" not in printed
+    assert parse(ppo.Args, words("--env-id zoo --init-from None")).init_from is None
+    assert parse(Slower, words("--env-id zoo")).learning_rate == 1e-5
+    assert parse(ppo.Args, []).total_timesteps < ppo.Args().total_timesteps == 30_720
+    for flags in ("--env-id cifar10", "--host a.py:b", "--data images", "--env-id zoo --eval-only general"):
+        assert parse(ppo.Args, words(flags)).total_timesteps == 30_720
+
+
+@pytest.mark.parametrize("flags", ["--group-size 1", "--hidden-size 16", "--ent-target 0.5"])
+def test_a_command_that_cannot_go_with_an_environments_defaults_runs_without_them_and_says_so(capsys, flags):
+    args = parse(ppo.Args, words("--env-id zoo", flags))
+    args.check()
+    assert args.init_from is None and "The defaults for zoo are not used" in capsys.readouterr().out
+
+
+def test_a_resumed_run_keeps_its_own_settings():
+    saved = read_record(SAMPLES / "v1/run")["args"]
+    resumed = flatten(parse(ppo.Args, words("--resume", SAMPLES / "v1/run")))
+    assert all(resumed[name] == saved[name] for name in ppo.ENV_DEFAULTS["shapes"] if name in saved)

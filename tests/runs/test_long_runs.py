@@ -73,7 +73,7 @@ def assert_same_run(a, b):
     assert same(weights(a), weights(b))
     for name in ("eval.csv", "growth.jsonl"):
         assert (Path(a) / name).read_text() == (Path(b) / name).read_text()
-    for tag in ("charts/episodic_return", "losses/approx_kl", "eval/score"):
+    for tag in ("charts/episodic_return", "losses/approx_kl", "final/score"):
         ours, theirs = ([(p.step, p.value) for p in events(folder).Scalars(tag)] for folder in (a, b))
         assert ours == theirs
 
@@ -255,7 +255,7 @@ def test_a_run_folder_holds_its_settings_code_and_telemetry():
     tags = events("run").Tags()
     assert tags["images"] == ["growth/timeline"]
     assert set(tags["scalars"]) >= {
-        *("charts/SPS", "charts/validation_score", "eval/score", "losses/explained_variance", "losses/entropy"),
+        *("charts/SPS", "charts/validation_score", "final/score", "losses/explained_variance", "losses/entropy"),
         *("health/advantage_std", "health/grad_norm/slot", "health/lstm_cell_rms", "losses/entropy_share/blend"),
         *("reward/credit", "reward/shaping_share", "growth/culls/cnn.norm", "growth/fossils/cnn.norm"),
     }

@@ -122,7 +122,7 @@ def test_the_memory_is_silent_at_first_and_can_learn():
 
 def test_a_resumed_run_ends_with_the_same_controller_and_ppo_starts_from_it(monkeypatch):
     monkeypatch.setattr(branching, "FIT_STEPS", 5)
-    small = f"{ZOO} --epochs 4 --num-envs 6 --hidden-size 16 --eval-episodes 1"
+    small = f"{ZOO} --epochs 4 --num-envs 6 --hidden-size 16 --eval-episodes 1 --eval-every 0"
     flags = f"{small} --branches 3 --episodes 9 --exploration 3 --clone-states 40 --clone-steps 3 --resume auto"
     run(branching, flags, "--run-dir whole", tiny=False)
     shutil.copytree("whole", "cut")

@@ -51,7 +51,7 @@ def go(name, flags, reward=None):
     ddp.train = keeping
     ddp.main.__wrapped__(parse(ddp.Args, words(TINY, TINY_PPO, "--run-dir", name, flags)), reward=reward)
 
-go("first", "--total-timesteps 16 --num-envs 4 --eval-episodes 5 --record first.gz --record-episodes 5")
+go("first", "--total-timesteps 16 --num-envs 4 --eval-episodes 5 --record first.gz --record-episodes 5 --eval-every 1")
 go("ungrouped", "--total-timesteps 16 --group-size 1 --eval-episodes 0")
 go("stopped", "--target-kl 1e-12 --eval-episodes 0")
 calls = iter(range(999))
@@ -81,7 +81,7 @@ def test_the_ddp_script_differs_from_the_plain_one_only_in_its_marked_lines():
 
 
 def test_one_rank_without_torchrun_reproduces_the_plain_script_and_they_resume_each_other():
-    constant = "--no-anneal-lr --no-anneal-ent"
+    constant = "--no-anneal-lr --no-anneal-ent --variety-coef 0"
     run(ppo, constant, "--run-dir plain --total-timesteps 64")
     run(ddp, constant, "--run-dir mixed --total-timesteps 16")
     run(ppo, "--resume mixed --total-timesteps 32", tiny=False)
@@ -102,6 +102,8 @@ def test_two_ranks_agree_with_each_other_and_with_one_rank():
     assert len({line["task"] for line in growth_lines("first") if line["episode"] != "evaluation"}) == 2
 
     run(ppo, "--run-dir one_first --total-timesteps 16 --eval-episodes 5 --record one.gz --record-episodes 5")
+    run(ppo, "--resume one_first --eval-every 1", tiny=False)
+    assert curve("first", "eval/score")[-1] == pytest.approx(curve("one_first", "eval/score")[-1], abs=1e-4)
     run(ppo, "--run-dir one_ungrouped --total-timesteps 16 --group-size 1 --eval-episodes 0")
     for name in ("first", "ungrouped"):
         torch.testing.assert_close(weights(name), weights(f"one_{name}"), atol=2e-5, rtol=1e-4)

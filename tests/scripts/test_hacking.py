@@ -1,22 +1,25 @@
 """The ways to use Esper from one's own code."""
 
 import json
+import re
 import runpy
 import shutil
 import subprocess
 import sys
 import sysconfig
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
-from helpers import ROOT, TINY, TINY_PPO, Garden, curve, events, finish, rows, run, start, words
+from helpers import ROOT, TINY, TINY_PPO, Garden, curve, environment, events, finish, planting, rows, run, start, words
 
 import ppo_lstm_factored as ppo
+from esper_core import BLUEPRINTS, Branch
 from esper_harness.base.checkpoint import load_checkpoint
-from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
+from esper_harness.growth import IDENTITY_BLUEPRINTS, IDENTITY_RULES, has_identity_seeds
 from esper_harness.runs.command_line import parse
 from esper_harness.runs.gym import GrowthEnv
 from esper_harness.runs.run_folder import read_record
@@ -58,6 +61,38 @@ def test_a_copy_of_the_script_changes_reward_observation_blueprints_and_network_
     assert "Swish" in Path("run/mine.py").read_text()
 
 
+def edited_as_the_manual_says(diff):
+    source = (ROOT / "ppo_lstm_factored.py").read_text()
+    for change in diff.split("@@\n"):
+        old, new = ("".join(line[1:] for line in change.splitlines(True) if line[0] == sign) for sign in "-+")
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    return source
+
+
+@pytest.mark.filterwarnings("ignore:starting from")
+def test_the_manuals_walk_edits_two_copies_that_start_alike_and_compares_them(brief_zoo, monkeypatch, capsys):
+    walk = (ROOT / "docs/hacking.md").read_text().split("\n## ")[1]
+    copying, running = (block.splitlines() for block in re.findall(r"```sh\n(.*?)```", walk, re.DOTALL))
+    for command, diff in zip(copying, re.findall(r"```diff\n(.*?)```", walk, re.DOTALL), strict=True):
+        Path(command.split()[-1]).write_text(edited_as_the_manual_says(diff))
+    monkeypatch.setattr("esper_harness.runs.learning_curve.MOST_TASKS", 3)
+    small = "--epochs 4 --num-envs 4 --total-timesteps 16 --eval-episodes 2 --num-workers 0 --no-cuda"
+    for command in running:
+        _, script, *flags = command.replace("runs/zoo__*", " ".join(map(str, Path().glob("runs/zoo__*")))).split()
+        monkeypatch.setattr(sys, "argv", [script, *flags, *small.split() * ("--env-id" in flags)])
+        runpy.run_path(script if Path(script).exists() else str(ROOT / script), run_name="__main__")
+
+    folders = {read_record(folder)["script"]: folder for folder in Path("runs").iterdir()}
+    assert len({curve(folder, "eval/score")[0] for folder in folders.values()}) == 1
+    assert load_checkpoint(folders["feature"])["features"][0][-1] == "training_loss_fall"
+    assert load_checkpoint(folders["gru"])["agent"]["lstm.0.weight_ih"].shape == (3 * 64, 64)
+    printed = capsys.readouterr().out
+    assert "How gru differs from ppo_lstm_factored" in printed and "+ x = cell(x, h)" in printed
+    judged = {row["group"] for row in rows(".", "comparison.csv") if row["verdict"]}
+    assert judged == {"feature", "gru"} and Path("comparison.png").exists()
+
+
 def example(name, monkeypatch, *flags):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", [name, *words(*flags)])
@@ -75,6 +110,34 @@ def test_the_own_loop_example_grows_with_five_added_lines(monkeypatch, capsys):
 def test_the_blueprint_example_extends_a_pretrained_controller(monkeypatch):
     example("custom_blueprint.py", monkeypatch, TINY, "--total-timesteps 16 --init-from shapes --run-dir run")
     assert load_checkpoint("run")["blueprints"] == [*load_checkpoint("shapes")["blueprints"], "cnn.dilated"]
+
+
+def test_the_identity_seed_example_keeps_the_zoos_rules_and_observation(brief_zoo, monkeypatch):
+    flags = "--env-id zoo --init-from general --epochs 4 --num-envs 4 --total-timesteps 16 --num-workers 0 --no-cuda"
+    example("custom_identity_seed.py", monkeypatch, flags, "--eval-episodes 0 --eval-every 0 --run-dir run")
+    saved, general = load_checkpoint("run"), load_checkpoint("general")
+    assert saved["blueprints"] == [*general["blueprints"], "identity.gated"]
+    assert saved["features"] == general["features"]
+    assert read_record(Path("run"))["environment"]["rules"] == asdict(IDENTITY_RULES)
+    assert ppo.load_controller("run").blueprint_table == IDENTITY_BLUEPRINTS
+
+
+@pytest.mark.parametrize("name", ["identity.gated", "cnn.gated"])
+def test_a_seed_of_ones_own_starts_as_the_identity_and_learns_whatever_its_name(name):
+    own = runpy.run_path(str(ROOT / "examples/custom_identity_seed.py"))
+    garden = Garden(blueprints={**IDENTITY_BLUEPRINTS, name: Branch(own["gated"], own["fits"], "linear")})
+    assert has_identity_seeds(garden.grower.state)
+    before = garden.host.eval()(garden.x)
+    garden.grower.act(planting(garden.grower.state, 0, name))
+    assert torch.equal(garden.host(garden.x), before)
+    garden.grower.step(garden.backward())
+    garden.optimizer.step()
+    assert garden.model.slots[0].seed.out.weight.any()
+
+
+def test_a_blended_seed_in_the_identity_table_gets_a_warning(capsys):
+    environment(blueprints={**IDENTITY_BLUEPRINTS, "cnn.norm": BLUEPRINTS["cnn.norm"]})
+    assert "has the blended seeds' rules and observation" in capsys.readouterr().err
 
 
 def test_the_reward_example_logs_its_components(monkeypatch):
@@ -118,8 +181,8 @@ def test_the_gymnasium_adapter_passes_check_env_masks_actions_and_flags_illegal_
     env = GrowthEnv(parse(Experiment, words(TINY)))
     check_env(env)
     env.reset(seed=0)
-    illegal, planting = np.flatnonzero(~env.action_masks())[-1], np.flatnonzero(env.action_masks())[1]
-    steps = [env.step(action) for action in (illegal, planting, planting, 0)]
+    illegal, plant = np.flatnonzero(~env.action_masks())[-1], np.flatnonzero(env.action_masks())[1]
+    steps = [env.step(action) for action in (illegal, plant, plant, 0)]
     assert [info["illegal_action"] for *_, info in steps] == [True, False, True, False]
     assert [terminated for _, _, terminated, *_ in steps] == [False, False, False, True]
     assert env.state.slots[0].age == 3

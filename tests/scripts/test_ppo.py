@@ -268,3 +268,10 @@ def test_repeated_non_finite_updates_stop_the_run_with_the_last_good_checkpoint(
         train_on(nan_between(8, 999), updates=10)
     assert ppo.load_checkpoint("run")["step"] == 128
     assert all(x.isfinite().all() for x in weights("run").values())
+
+
+def test_rarity_favours_the_seldom_chosen_sums_to_zero_and_leaves_other_steps_alone():
+    chosen, in_use = torch.tensor([[0, 0, 0, 1, 0]]), torch.tensor([[1.0, 1, 1, 1, 0]])
+    gap = math.log(4 / 2)
+    assert ppo.rarity(chosen, in_use, 3)[0].tolist() == pytest.approx([-gap / 4] * 3 + [3 * gap / 4, 0], abs=1e-6)
+    assert not ppo.rarity(chosen, 0 * in_use, 3).any()

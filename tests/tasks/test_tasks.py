@@ -109,7 +109,7 @@ def test_one_copied_file_changes_rules_task_score_and_agent_with_two_workers_and
         ("bound", False),
         ("free", True),
     ]
-    assert "max_growth: 1.0 in bound; 50 in free" in capsys.readouterr().out
+    assert "How free differs from bound\n  --max-growth 50, not 1.0" in capsys.readouterr().out
     run(baselines, "--eval-episodes 4 --run-dir usual")
     assert re.search(
         r"env_id \(line and shapes\).*price_code \(PerParameter", refused(compare_runs, "free usual", tiny=False)
@@ -238,7 +238,7 @@ class TwoHeaded(ppo.Agent):
 
 def test_init_from_loads_what_there_is_of_an_agent_that_has_gained_a_head(monkeypatch):
     monkeypatch.setattr(ppo, "Agent", TwoHeaded)
-    with pytest.warns(UserWarning, match="no weights for extra_head.weight, extra_head.bias"):
+    with pytest.warns(UserWarning, match="modules start anew: extra_head$"):
         run(ppo, "--init-from shapes --hidden-size 64 --learning-rate 1e-12 --run-dir run")
     ours, shipped = load_checkpoint("run")["agent"], load_checkpoint("shapes")["agent"]
     assert "extra_head.bias" in ours and torch.allclose(ours["op_head.weight"], shipped["op_head.weight"])

@@ -1,0 +1,91 @@
+"""The learning curve: a controller's score on the same few tuning tasks, now and then while it trains."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from esper_core import Controller, Episode, random_stream
+from esper_harness.base.ranks import gather, patient_group, share_out
+from esper_harness.episodes.episode_log import CURVE_TAG
+from esper_harness.episodes.pool import Pool
+from esper_harness.runs.run import Run
+from esper_harness.tasks.task import task_id
+
+__all__ = ["LearningCurve"]
+
+MOST_TASKS = 12
+FIRST_TASK = 10**7  # beyond those of any final evaluation
+MOST_INTERVALS = 7  # between its points
+EPISODE_SHARE = 0.15  # of a run's episodes. A short run gets fewer points, to stay within that
+
+
+class Played(NamedTuple):
+    episode: Episode
+    score: float
+
+
+def would_repeat(controller: Controller, episode: Episode) -> bool:
+    """Whether it takes the same actions in the same states. The episode would then end as it did."""
+    memory = None
+    for state, action in zip(episode.states, episode.actions, strict=False):
+        (chosen,), memory = controller.act([state], memory)
+        if chosen != action:
+            return False
+    return True
+
+
+class LearningCurve:
+    """Logs `eval/score`: points over the cached twins, on validation data. Every rank must make the same calls."""
+
+    def __init__(self, run: Run, pool: Pool) -> None:
+        self.run = run
+        self.pool = pool
+        self.every = run.args.evaluation.eval_every
+        count = min(MOST_TASKS, max(1, pool.setup.task.eval_episodes))
+        self.tasks = [task_id("tuning", 0, FIRST_TASK + number) for number in range(count)]
+        self.latest: dict[int, Played] = {}  # by task
+        self.group = patient_group()
+
+    def follow(self, controller: Controller, updates_done: int, total_steps: int) -> None:
+        """Add a point if one is due. Call it before the first update, and after each one, before `run.save`."""
+        if self.is_due(updates_done, total_steps):
+            self.add(controller, [self.run.step])
+
+    def is_due(self, updates_done: int, total_steps: int) -> bool:
+        if self.run.curve_point is None:
+            return True
+        last_step, _ = self.run.curve_point
+        step = self.run.step
+        if step >= total_steps or step == last_step:
+            return step > last_step
+        if self.every:
+            return updates_done % self.every == 0
+        episodes = total_steps / self.run.args.epochs + self.run.args.evaluation.count(self.pool.setup.task)
+        intervals = min(MOST_INTERVALS, int(EPISODE_SHARE * episodes / len(self.tasks)))
+        return step * intervals // total_steps > last_step * intervals // total_steps
+
+    def add(self, controller: Controller, steps: Sequence[int]) -> None:
+        """Log its score at each of these steps. Two of them draw a level line."""
+        if self.every == 0:
+            return
+        scores = []
+        with self.pool.setting_aside(), random_stream(0):
+            for mine in share_out(self.tasks, self.pool.num_envs):
+                self.play(controller, mine)
+                scores += gather([self.latest[task].score for task in mine], self.group)
+        for step in steps:
+            self.run.scalars({CURVE_TAG: fmean(scores)}, step)
+        self.run.curve_point = steps[-1], fmean(scores)
+
+    def play(self, controller: Controller, tasks: Sequence[int]) -> None:
+        """Those of the tasks that would go otherwise than they last did."""
+        pool = self.pool
+        tasks = [n for n in tasks if n not in self.latest or not would_repeat(controller, self.latest[n].episode)]
+        if not tasks:
+            return
+        episodes = pool.play(controller, tasks)
+        results = pool.call("finish", [("val", False, False)] * len(tasks))
+        twins = pool.call("twin", [(task, "val") for task in tasks])
+        for episode, result, twin in zip(episodes, results, twins, strict=True):
+            score = pool.setup.prices.score(result.grown.metric, twin["metric"], result.grown.usage)
+            self.latest[episode.task] = Played(episode, score)
