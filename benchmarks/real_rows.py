@@ -95,10 +95,10 @@ class TunedResNet(FrozenResNet):
 class FrozenVit(Row):
     """An ImageNet ViT-B/16 with a new head, on nine patches. Its position embeddings are resized to those."""
 
-    steps, batch_size, images = 64, 16, 1024
+    steps, batch_size, images = 128, 16, 1024
     side = 48
     held_out = 768
-    lora_rates = (1e-4, 3e-4, 1e-3)  # higher ones ruin it
+    lora_rates = (3e-4, 1e-3, 3e-3)  # higher ones ruin it
     peers = LORAS
     plan = "identity.bypass_low_rank"
 

@@ -248,18 +248,19 @@ class Growth:
 
     # ---------------------------------------------------------------------------------------------- the epoch's end
 
-    def is_settled(self) -> bool:
-        """Whether no decision is likely: the host is frozen, and it has seeds, all of them fossils."""
+    def is_settled(self, may_cull: bool) -> bool:
+        """Whether no decision is likely: the host is frozen, and it has seeds, all of which are there to stay."""
+        staying = {Stage.FOSSILIZED} if may_cull else {Stage.FOSSILIZED, Stage.PROBATIONARY}
         stages = {slot.state.stage for slot in self.model.slots if slot.seed is not None}
-        return stages == {Stage.FOSSILIZED} and self.measurer.host_is_frozen()
+        return bool(stages) and stages <= staying and self.measurer.host_is_frozen()
 
-    def end_epoch(self, settled_interval: int = 1) -> State:
+    def end_epoch(self, settled_interval: int = 1, may_cull: bool = True) -> State:
         """Measure, let the governor judge the epoch, and move the seeds on.
 
         While the model is settled, it is validated only every `settled_interval` epochs, unless something looks wrong.
         """
         progress = self.progress
-        seen = self.measure_epoch(settled_interval)
+        seen = self.measure_epoch(settled_interval if self.is_settled(may_cull) else 1)
         self.governor.make_allowances(progress.peak_rate)
         progress.close_epoch()
         if not progress.unmeasured_epochs:
@@ -279,10 +280,10 @@ class Growth:
         self.conclude()
         return self.state
 
-    def measure_epoch(self, settled_interval: int) -> Measurement:
+    def measure_epoch(self, interval: int) -> Measurement:
         progress = self.progress
         ended = self.epoch + 1
-        if ended < self.epochs and progress.unmeasured_epochs + 1 < settled_interval and self.is_settled():
+        if ended < self.epochs and progress.unmeasured_epochs + 1 < interval:
             seen = self.measurer.glance(progress, self.measured)
             if seen.finite and not looks_wrong(seen.train_loss, progress.measured_train_loss):
                 progress.unmeasured_epochs += 1

@@ -24,6 +24,9 @@ SEED_LR = 3e-3
 MATRIX_RATE = 0.2
 # Where most of the host trains, seeds need not do all the learning, and at that rate they overfit small data.
 TRAINING_HOST_MATRIX_RATE = 0.05
+# Seeds that are planted together all push the output the same way, so a larger group shares the rate of this many.
+# At the full rate, those of a deep model can wipe out its features before a new head has learned to read them.
+FULL_RATE_SEEDS = 12
 SEED_MAX_GRAD_NORM = 1.0
 # The peak rates at which the host's own kind of optimiser also suits a seed from `BLUEPRINTS`.
 SOUND_RATES = ((SGD, 0.01, 1.0), (Adam, SEED_LR, 0.1))
@@ -98,7 +101,8 @@ class SeedTrainer:
         groups = [{"params": list(module.parameters())} for module in (slot.seed, slot.gate) if module is not None]
         if slot.centre is not None and self.seed_lr != "host":
             sharing = 2 if slot.site.paired else 1  # a block's two seeds count as one, with the entries of both
-            factor = self.matrix_rate / SEED_LR / math.sqrt(sharing)
+            members = sum(other.group == slot.group for other in self.slots) if slot.group else 1
+            factor = self.matrix_rate / SEED_LR / math.sqrt(sharing) * min(1.0, FULL_RATE_SEEDS / members)
             return FlatOptimizer(groups, "adamw", SEED_MAX_GRAD_NORM, matrix_factor=factor)
         host = self.host_optimizer
         host_is_sgd = isinstance(host, SGD) or (isinstance(host, FlatOptimizer) and host.defaults["kind"] == "sgd")

@@ -450,7 +450,7 @@ class Grower:
             self.act(self.decide())
         started = time.perf_counter()
         rollbacks = self.state.rollbacks
-        self.growth.end_epoch(self.settled_interval)
+        self.growth.end_epoch(self.settled_interval, getattr(self.controller, "may_cull", True))
         self.mirrors.follow()
         self.changed = False
         self.reloaded = False

@@ -281,3 +281,21 @@ def test_no_backward_pass_goes_through_a_frozen_front_without_a_seed_and_setting
     grower.act(planting(grower.state, 1, SEED + "_onward"))
     train(host, grower, 2)
     assert not calls[-1].requires_grad and grower.model.slots[1].seed.out.weight.any()
+
+
+@pytest.mark.parametrize(("may_cull", "unmeasured"), [(False, 6), (True, 0)])
+def test_seeds_on_probation_are_measured_at_every_decision_only_for_a_controller_that_may_cull(may_cull, unmeasured):
+    counted = Counted(rules=replace(IDENTITY_RULES, min_contribution_points=1000.0))
+    counted.grower.controller.may_cull = may_cull
+    state = counted.train(64)
+    assert state.slots[0].stage.name == "PROBATIONARY" and state.unmeasured_epochs == unmeasured
+
+
+def test_a_group_of_more_than_twelve_seeds_shares_the_rate_of_twelve():
+    blocks = [nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)) for _ in range(16)]
+    host = nn.Sequential(*blocks, nn.Linear(4, 2)).requires_grad_(False)
+    grower = Grower(host, None, [(X, Y)], 8, blueprints=TABLE)
+    grower.act(planting(grower.state, 0, f"{SEED}_onward"))
+    train(host, grower, 1)
+    step = grower.model.slots[-1].seed.out.weight.abs().max().item()
+    assert step == pytest.approx(12 / 16 * 0.2 / math.sqrt(8 * 4), rel=1e-3)
