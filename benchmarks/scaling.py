@@ -73,7 +73,8 @@ def size() -> None:
 
 def train(launcher: list[str], script: str, folder: str, updates: int, *flags: str) -> subprocess.Popen[bytes]:
     steps = str(updates * EPISODES_PER_UPDATE * STEPS_PER_EPISODE)
-    command = [*launcher, "-m", script, "--run-dir", folder, "--total-timesteps", steps, "--eval-episodes", "0", *flags]
+    only_training = ["--eval-episodes", "0", "--eval-every", "0"]
+    command = [*launcher, "-m", script, "--run-dir", folder, "--total-timesteps", steps, *only_training, *flags]
     return subprocess.Popen(command, stdout=subprocess.DEVNULL)
 
 
