@@ -104,11 +104,11 @@ class Args(Experiment):
     ent_head_weights: tuple[NotNegative, NotNegative, NotNegative, NotNegative] = (0.5, 0.5, 1.0, 0.5)
     """multiplies --ent-coef for the op, slot, blueprint and blend heads"""
     anneal_ent: bool = True
-    """let --ent-coef, or --ent-target if it is set, fall linearly to 0"""
+    """let --ent-coef, or --ent-target if it is set, fall linearly to 0; and --variety-coef, faster"""
     ent_target: Share | None = None
     """adapt each head's coefficient to hold its entropy near this share of the maximum"""
     variety_coef: NotNegative = field(default=0.0, kw_only=True)
-    """rewards the blueprints that a rollout seldom plants, so that none wins everywhere too soon; it falls to 0"""
+    """rewards the blueprints that a rollout seldom plants, so that none wins everywhere too soon"""
     vf_coef: NotNegative = 0.5
     """the weight of the value loss"""
     max_grad_norm: Positive = 0.5
@@ -149,7 +149,9 @@ class Args(Experiment):
         if not self.critic:
             yield "gae_lambda vf_coef clip_vloss alert_value_spread", "with --no-critic"
         if self.ent_coef == 0:
-            yield "ent_head_weights anneal_ent", "with --ent-coef 0"
+            yield "ent_head_weights", "with --ent-coef 0"
+        if self.ent_coef == 0 and self.variety_coef == 0:
+            yield "anneal_ent", "with --ent-coef 0 and --variety-coef 0"
         if self.evaluation.eval_episodes == 0 and not self.recorder.record:
             yield "eval_sampled", "with nothing to evaluate or record"
         if self.eval_only:
@@ -635,7 +637,7 @@ def train(args: Args, envs: VectorEnv, run: Run, curve: LearningCurve | None = N
         lam = args.gae_lambda if args.critic else 1.0
         advantages = gae(rollout.rewards, rollout.values, rollout.next_values, rollout.ended, args.gamma, lam)
         with run.profiling("update"):
-            variety = args.variety_coef * remaining**2  # it ends early, and leaves time to settle on the best
+            variety = args.variety_coef * ent_decay**2  # it ends early, and leaves time to settle on the best
             history, ratios = optimise(args, learner, rollout, advantages, ent_coefs.to(device), generator, variety)
 
         good = list(filter(is_finite, history))

@@ -81,7 +81,7 @@ def test_the_ddp_script_differs_from_the_plain_one_only_in_its_marked_lines():
 
 
 def test_one_rank_without_torchrun_reproduces_the_plain_script_and_they_resume_each_other():
-    constant = "--no-anneal-lr --no-anneal-ent --variety-coef 0"
+    constant = "--no-anneal-lr --no-anneal-ent"
     run(ppo, constant, "--run-dir plain --total-timesteps 64")
     run(ddp, constant, "--run-dir mixed --total-timesteps 16")
     run(ppo, "--resume mixed --total-timesteps 32", tiny=False)
