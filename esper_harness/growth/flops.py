@@ -69,7 +69,7 @@ class Cost(NamedTuple):
 
 
 def shapes_only(site: core.Site) -> core.Site:
-    """All that Esper's own identity seeds depend on. Hosts share those costs, which take long to count."""
+    """All that Esper's own seeds depend on. Hosts share those costs, which take long to count."""
     place = replace(site.place, name="", depth=0.0, kernel_size=1, normalised=False, block_params=0)
     return replace(site, place=place, holder="", source=None)
 
@@ -253,7 +253,7 @@ class FlopMeter:
         site = self.model.slots[i].site
         blueprint = self.model.slots[i].blueprints[seed.blueprint]
         has_gradient: Sequence[bool] = host.source_has_gradient if blueprint.bypass else host.output_has_gradient
-        known = IDENTITY_BLUEPRINTS.get(seed.blueprint) == blueprint
+        known = blueprint in (core.BLUEPRINTS.get(seed.blueprint), IDENTITY_BLUEPRINTS.get(seed.blueprint))
         cost = seed_cost(blueprint, shapes_only(site) if known else site, seed.joined and has_gradient[i])
         if not seed.joined:
             return Cost(0.0, cost.training)

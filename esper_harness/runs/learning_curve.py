@@ -24,14 +24,18 @@ class Played(NamedTuple):
     score: float
 
 
-def would_repeat(controller: Controller, episode: Episode) -> bool:
-    """Whether it takes the same actions in the same states. The episode would then end as it did."""
+def repeated_tasks(controller: Controller, episodes: Sequence[Episode]) -> set[int]:
+    """Those in which it takes the same actions in the same states. They would end as they did."""
+    tasks = {episode.task for episode in episodes}
     memory = None
-    for state, action in zip(episode.states, episode.actions, strict=False):
-        (chosen,), memory = controller.act([state], memory)
-        if chosen != action:
-            return False
-    return True
+    epoch = 0
+    while tasks and epoch < len(episodes[0].actions):
+        chosen, memory = controller.act([episode.states[epoch] for episode in episodes], memory)
+        for episode, action in zip(episodes, chosen, strict=True):
+            if action != episode.actions[epoch]:
+                tasks.discard(episode.task)
+        epoch += 1
+    return tasks
 
 
 class LearningCurve:
@@ -80,7 +84,8 @@ class LearningCurve:
     def play(self, controller: Controller, tasks: Sequence[int]) -> None:
         """Those of the tasks that would go otherwise than they last did."""
         pool = self.pool
-        tasks = [n for n in tasks if n not in self.latest or not would_repeat(controller, self.latest[n].episode)]
+        repeated = repeated_tasks(controller, [self.latest[task].episode for task in tasks if task in self.latest])
+        tasks = [task for task in tasks if task not in repeated]
         if not tasks:
             return
         episodes = pool.play(controller, tasks)
