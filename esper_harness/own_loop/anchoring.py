@@ -58,7 +58,7 @@ def new_holder(site: core.Site, modules: Mapping[str, nn.Module]) -> str:
     return next((name for name in reversed(candidates) if names.index(name) <= end), candidates[0])
 
 
-def slot_of(hook: Any) -> Any:
+def owner_of(hook: Any) -> Any:
     """The object whose method it is."""
     return getattr(getattr(hook, "hook", hook), "__self__", None)
 
@@ -92,8 +92,8 @@ def pull_out(slot: SeedSlot, host: nn.Module) -> core.Site:
             "load": module._load_state_dict_pre_hooks,
         }
         for role, hooks in tables.items():
-            for number in [number for number, hook in hooks.items() if is_ours(slot_of(hook))]:
-                if slot_of(hooks.pop(number)) is slot:
+            for number in [number for number, hook in hooks.items() if is_ours(owner_of(hook))]:
+                if owner_of(hooks.pop(number)) is slot:
                     found[role] = name
     site = slot.site
     names = own_modules(host)  # a name that is still there counts, also if it now stands for a wrapper
@@ -173,7 +173,7 @@ class Anchor:
 def lift_anchors(host: nn.Module) -> None:
     """Put every seed in its place, under the names that it has in this host, and remove the anchors."""
     for name, module in own_modules(host).items():
-        for anchor in [slot_of(hook) for hook in module._forward_pre_hooks.values()]:
+        for anchor in [owner_of(hook) for hook in module._forward_pre_hooks.values()]:
             if not isinstance(anchor, Anchor):
                 continue
             anchor.before_use(module)
