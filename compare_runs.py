@@ -129,13 +129,23 @@ def load(folders: Sequence[Path]) -> list[Result]:
     return results
 
 
+def telling_keys(settings: dict[str, Any], others: Sequence[dict[str, Any]]) -> list[str]:
+    """The settings that tell a run from its script's others. From those that trained, --eval-only alone tells it."""
+    peers = [other for other in others if other["script"] == settings["script"]]
+    alike = [peer for peer in peers if bool(peer.get("eval_only")) == bool(settings.get("eval_only"))]
+    return [
+        key
+        for key, value in settings.items()
+        if any(peer.get(key) != value for peer in (peers if key == "eval_only" else alike))
+    ]
+
+
 def group(results: Sequence[Result]) -> Groups:
     """A label names the script, and the settings that differ among that script's runs. The best group is first."""
     groups: Groups = {}
     for result in results:
         settings = result.settings
-        peers = [other.settings for other in results if other.settings["script"] == settings["script"]]
-        differing = [key for key in settings if any(peer.get(key) != settings[key] for peer in peers)]
+        differing = telling_keys(settings, [other.settings for other in results])
         parts = [f"{key}={settings[key]}" for key in differing if settings[key] not in (None, []) and key != "exp_name"]
         label = " ".join([settings["exp_name"] or settings["script"], *parts])
         # A name that the user chose, and gave to these settings alone, says enough.

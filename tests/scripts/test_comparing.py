@@ -25,6 +25,14 @@ def test_an_edit_of_the_script_makes_another_group_and_is_shown_and_a_comment_do
     assert changes in capsys.readouterr().out
 
 
+def test_a_controller_that_was_only_evaluated_is_not_labelled_by_the_flags_of_training():
+    run(ppo, "--run-dir trained")
+    run(ppo, "--eval-only shapes --run-dir shipped")
+    run(compare_runs, "trained shipped", tiny=False)
+    labels = {row["group"] for row in rows(".", "comparison.csv")}
+    assert labels == {"ppo_lstm_factored", "ppo_lstm_factored eval_only=shapes"}
+
+
 def test_a_run_with_no_final_evaluation_shows_its_curve_beside_the_others(monkeypatch, capsys):
     monkeypatch.setattr("esper_harness.runs.learning_curve.MOST_TASKS", 2)
     run(baselines, "--eval-episodes 0 --eval-every 1 --exp-name heuristic --run-dir level")
