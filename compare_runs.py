@@ -228,6 +228,11 @@ def summarise(groups: Groups, reference: str) -> list[dict[str, Any]]:
     return table
 
 
+def overall_differences(table: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The row of all hosts, for each group but the reference."""
+    return [row for row in table if row["kind"] == "all" and "verdict" in row]
+
+
 def to_text(table: Sequence[dict[str, Any]], reference: str) -> str:
     lines = [f"Scores in points, with 95% bootstrap intervals over tasks and seeds. Differences are from: {reference}"]
     width = max(len(row["group"]) for row in table) + 2
@@ -272,12 +277,13 @@ def what_differs(ours: Result, theirs: Result) -> list[str]:
     return lines
 
 
-def differences_text(groups: Groups, reference: str) -> str:
+def differences_text(groups: Groups, compared: Sequence[dict[str, Any]], reference: str) -> str:
     lines = []
-    for label, members in groups.items():
-        if label != reference:
-            changes = what_differs(members[0], groups[reference][0]) or ["only its name"]
-            lines += ["", f"How {label} differs from {reference}", *(f"  {change}" for change in changes)]
+    for row in compared:
+        label = row["group"]
+        changes = what_differs(groups[label][0], groups[reference][0]) or ["only its name"]
+        lines += ["", f"How {label} differs from {reference}", *(f"  {change}" for change in changes)]
+        lines.append(f"Its score differs by {row['difference']}: {row['verdict']}")
     return "\n".join(lines)
 
 
@@ -306,17 +312,19 @@ def read_curve(folder: Path) -> tuple[list[int], list[float]]:
 
 
 def read_timelines(groups: Groups) -> dict[str, Any]:
-    """The two best groups, on the task where the best one has its median score."""
+    """The two best groups, on the task where the best one has its median score, of those in which it planted."""
     files = {label: members[0].folder / "timelines.json" for label, members in list(groups.items())[:2]}
-    scores = column(next(iter(groups.values())), "score")[0]
-    task = int(np.argsort(scores)[len(scores) // 2])
+    best = next(iter(groups.values()))
+    ranked = np.argsort(column(best, "score")[0]).tolist()
+    planted = [task for task in ranked if best[0].rows[task].get("plan")] or ranked
+    task = planted[len(planted) // 2]
     return {label: json.loads(file.read_bytes())[task] for label, file in files.items() if file.exists()}
 
 
 def draw(groups: Groups, evaluated: Groups, table: Sequence[dict[str, Any]], file: Path) -> None:
     curves = {label: [read_curve(result.folder) for result in members] for label, members in groups.items()}
     sizes = {label: (column(runs, "final_params"), column(runs, "accuracy")) for label, runs in evaluated.items()}
-    compared = [row for row in table if row["kind"] == "all" and "verdict" in row]
+    compared = overall_differences(table)
     differences = {row["group"]: (row["difference"], row["verdict"].replace("; ", ";\n")) for row in compared}
     timelines = read_timelines(evaluated) if compared else {}
     figure = plots.comparison_figure(curves, sizes, timelines, differences, f"{CURVE_TAG} (points over the twins)")
@@ -332,7 +340,8 @@ def main(args: Args) -> None:
     if evaluated:
         reference = choose_reference(evaluated, args.reference)
         table = summarise(evaluated, reference)
-        print(to_text(table, reference), differences_text(evaluated, reference), sep="\n")
+        print(to_text(table, reference))
+        print(differences_text(evaluated, overall_differences(table), reference))
         write_csv(args.csv, csv_rows(table))
         print(f"\nWrote {args.csv}")
     try:

@@ -22,7 +22,7 @@ def test_an_edit_of_the_script_makes_another_group_and_is_shown_and_a_comment_do
     table = [row for row in rows(".", "comparison.csv") if row["kind"] == "all"]
     assert sorted(row["seeds"] for row in table) == ["1", "1", "2"]
     changes = "  --gamma 1.0, not 0.5\n  in the script:\n    - MASKED_LOGIT = -10000.0\n    + MASKED_LOGIT = -20000.0\n"
-    assert changes in capsys.readouterr().out
+    assert changes + "Its score differs by " in capsys.readouterr().out
 
 
 def test_a_controller_that_was_only_evaluated_is_not_labelled_by_the_flags_of_training():
@@ -46,6 +46,12 @@ def test_a_run_with_no_final_evaluation_shows_its_curve_beside_the_others(monkey
     assert axes.get_legend_handles_labels()[1] == ["ppo_lstm_factored", "heuristic (curve only)"]
     drawn = [line for line in axes.lines if len(line.get_xdata())]
     assert list(drawn[0].get_xdata()) == [0, 16, 32] and drawn[1].get_linestyle() == "--"
+
+
+def test_the_timeline_is_of_a_task_in_which_something_was_planted():
+    Path("timelines.json").write_text("[0, 1, 2]")
+    tasks = [{"score": 0, "plan": ""}, {"score": 0, "plan": ""}, {"score": 5, "plan": "0:block1:cnn.norm:linear"}]
+    assert compare_runs.read_timelines({"best": [compare_runs.Result(Path(), {}, tasks, {})]}) == {"best": 2}
 
 
 def verdict(ours, theirs, trained=True):
