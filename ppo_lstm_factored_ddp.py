@@ -50,11 +50,11 @@ ENV_DEFAULTS: Mapping[str, dict[str, Any]] = MappingProxyType(
             variety_coef=0.6,
             target_kl=0.02,
         ),
-        # Learning the zoo from random weights takes hours, so small steps go on from a clone.
+        # Learning the zoo from random weights takes hours, so a run goes on from a clone.
         "zoo": dict(
             init_from="zoo-clone",
             total_timesteps=4608,
-            learning_rate=2e-4,
+            learning_rate=1.5e-3,  # far below this, no greedy action changes, and no edit can show
             critic=False,
             update_epochs=2,
             clip_coef=0.2,
