@@ -13,14 +13,13 @@ $(VENV)/installed: requirements.txt pyproject.toml
 	touch $@
 
 # PPO learns from random weights, and its curve is drawn beside the heuristic's line: make run ARGS="--seed 2"
-# The heuristic plays meanwhile, whenever a core is idle.
 # With ARGS that name another problem or folder, it is the plain script: make run ARGS="--env-id zoo"
 FOLDER := runs/run__$(shell date +%Y%m%d_%H%M%S)
-LINE_ONLY := --eval-episodes 0 --num-workers 0 --total-timesteps 7680 --exp-name heuristic
+LINE_ONLY := --eval-episodes 0 --total-timesteps 7680 --exp-name heuristic
 run: setup
 ifeq ($(filter --env-id% --data% --host% --run-dir% --resume% --help,$(ARGS)),)
-	nice $(BIN)/python heuristic_baseline.py $(LINE_ONLY) --run-dir $(FOLDER)/heuristic > /dev/null & \
-	$(BIN)/python ppo_lstm_factored.py --run-dir $(FOLDER)/ppo $(ARGS) && wait $$!
+	$(BIN)/python ppo_lstm_factored.py --run-dir $(FOLDER)/ppo $(ARGS)
+	$(BIN)/python heuristic_baseline.py $(LINE_ONLY) --run-dir $(FOLDER)/heuristic > /dev/null
 	$(BIN)/python compare_runs.py $(FOLDER)/* --csv $(FOLDER)/comparison.csv --figure $(FOLDER)/curve.png > /dev/null
 	@echo "The learning curve, beside the heuristic's line: $(FOLDER)/curve.png"
 else

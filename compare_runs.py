@@ -26,7 +26,7 @@ from esper_harness.base.files import digest, write_csv
 from esper_harness.base.stats import Estimate, needed_to_settle
 from esper_harness.episodes.episode_log import CURVE_TAG
 from esper_harness.runs import cli, plots, read_record, read_rows
-from esper_harness.runs.evaluation import CONTROLS
+from esper_harness.runs.evaluation import CONTROLS, typical_task
 from esper_harness.tasks.settings import check_writable, flag
 
 __all__ = ["Args", "main"]
@@ -143,15 +143,14 @@ def telling_keys(settings: dict[str, Any], others: Sequence[dict[str, Any]]) -> 
 def group(results: Sequence[Result]) -> Groups:
     """A label names the script, and the settings that differ among that script's runs. The best group is first."""
     groups: Groups = {}
-    for result in results:
-        settings = result.settings
-        differing = telling_keys(settings, [other.settings for other in results])
+    all_settings = [result.settings for result in results]
+    for result, settings in zip(results, all_settings, strict=True):
+        differing = telling_keys(settings, all_settings)
         parts = [f"{key}={settings[key]}" for key in differing if settings[key] not in (None, []) and key != "exp_name"]
         label = " ".join([settings["exp_name"] or settings["script"], *parts])
         # A name that the user chose, and gave to these settings alone, says enough.
-        if settings["exp_name"] and all(
-            r.settings == settings for r in results if r.settings["exp_name"] == settings["exp_name"]
-        ):
+        namesakes = [other for other in all_settings if other["exp_name"] == settings["exp_name"]]
+        if settings["exp_name"] and all(other == settings for other in namesakes):
             label = settings["exp_name"]
         groups.setdefault(label if result.rows else f"{label} (curve only)", []).append(result)
     for label, members in groups.items():
@@ -312,12 +311,10 @@ def read_curve(folder: Path) -> tuple[list[int], list[float]]:
 
 
 def read_timelines(groups: Groups) -> dict[str, Any]:
-    """The two best groups, on the task where the best one has its median score, of those in which it planted."""
+    """The two best groups, on a task that is typical of the best one."""
     files = {label: members[0].folder / "timelines.json" for label, members in list(groups.items())[:2]}
     best = next(iter(groups.values()))
-    ranked = np.argsort(column(best, "score")[0]).tolist()
-    planted = [task for task in ranked if best[0].rows[task].get("plan")] or ranked
-    task = planted[len(planted) // 2]
+    task = typical_task(best[0].rows)
     return {label: json.loads(file.read_bytes())[task] for label, file in files.items() if file.exists()}
 
 

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import esper_core as core
+from esper_harness.growth.generations import KNOWN_BLUEPRINTS
 from esper_harness.growth.grown_model import GrownModel, Seed
 from esper_harness.growth.host_calls import (
     all_tensors,
@@ -26,7 +27,6 @@ from esper_harness.growth.host_calls import (
     to_device,
     without_cudnn,
 )
-from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
 
 __all__: list[str] = []
 
@@ -253,7 +253,7 @@ class FlopMeter:
         site = self.model.slots[i].site
         blueprint = self.model.slots[i].blueprints[seed.blueprint]
         has_gradient: Sequence[bool] = host.source_has_gradient if blueprint.bypass else host.output_has_gradient
-        known = blueprint in (core.BLUEPRINTS.get(seed.blueprint), IDENTITY_BLUEPRINTS.get(seed.blueprint))
+        known = blueprint == KNOWN_BLUEPRINTS.get(seed.blueprint)
         cost = seed_cost(blueprint, shapes_only(site) if known else site, seed.joined and has_gradient[i])
         if not seed.joined:
             return Cost(0.0, cost.training)

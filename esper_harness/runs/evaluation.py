@@ -184,11 +184,17 @@ def write_results(run: Run, rows: Sequence[Row], timelines: list[Row]) -> None:
     write_atomic(run.folder / "timelines.json", json.dumps(timelines, separators=(",", ":")))
 
 
+def typical_task(rows: Sequence[Row]) -> int:
+    """The row with the median score, among those in which something was planted, if there are any."""
+    ranked = sorted(range(len(rows)), key=lambda i: float(rows[i]["score"]))
+    planted = [i for i in ranked if rows[i].get("plan")] or ranked
+    return planted[len(planted) // 2]
+
+
 def draw_timeline(run: Run, rows: Sequence[Row], timelines: list[Row]) -> None:
     from esper_harness.runs import plots  # matplotlib is slow to import, and workers import this module
 
-    typical = sorted(range(len(rows)), key=lambda i: rows[i]["score"])[len(rows) // 2]
-    figure = plots.timeline_figure({run.args.exp_name or run.script.stem: timelines[typical]})
+    figure = plots.timeline_figure({run.args.exp_name or run.script.stem: timelines[typical_task(rows)]})
     picture = plots.png(figure)
     write_atomic(run.folder / "timeline.png", picture)
     pixels = np.asarray(Image.open(io.BytesIO(picture)).convert("RGB"))
