@@ -11,18 +11,22 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from esper_core import BLUEPRINTS, WAIT, Action, Op, State, UserError, derive_seed
+from esper_core import BLUEPRINTS, WAIT, Action, Blueprints, Op, State, UserError, derive_seed
 from esper_harness.episodes import PADDING, AgentController, Episode, Normalizer, Obs, Pool, Spec, encode, growth_spec
 from esper_harness.episodes import saved_agent
-from esper_harness.growth import IDENTITY_BLUEPRINTS, PRICED_FEATURES, has_identity_seeds, observe, rent_of_keeping
-from esper_harness.runs import LearningCurve, Run, cli, evaluate, experiment, read_recording, write_recording
+from esper_harness.growth import IDENTITY_BLUEPRINTS, PRICED_FEATURES, group_of, has_identity_seeds, observe, own_offer
+from esper_harness.growth import rent_of_keeping, with_onward_offers
+from esper_harness.runs import LearningCurve, Run, cli, evaluate, experiment, read_recording, resumed_folder
+from esper_harness.runs import write_recording
 from esper_harness.tasks import Count, Experiment, NotNegative, Positive, between, flag_names, task_id
 
 __all__ = ["Agent", "Args", "main"]
@@ -30,6 +34,7 @@ __all__ = ["Agent", "Args", "main"]
 MASKED_LOGIT = -1e4  # finite, so that 0 * log(0) stays 0, in half precision too
 # As shares of the episode: how late a seed may be planted, and the ages at which it may be culled.
 LAST_PLANTING, FIRST_CULL, LAST_CULL = 0.6, 0.125, 0.25
+SMALL_SHARE = 0.005  # of the host's parameters. --thrift counts doublings of a seed's size from about here
 WORTH_TRYING = 0.7  # points
 WORST_PLANTING = -10.0  # points; a rare divergence would otherwise drown all that is known of its neighbours
 NOISE_POINTS = 3.0  # a measured gain's variance is taken to grow as this plus its expected size
@@ -59,6 +64,8 @@ class Args(Experiment):
     """points by which a planting's expected gain must exceed its rent"""
     cull_margin: NotNegative = 1.0
     """and by which a cull's saving must exceed its expected loss; it is wider, since a wrong cull loses much"""
+    thrift: NotNegative = field(default=0.15, kw_only=True)
+    """the least rent, whatever the prices: points for each doubling of the seeds' own size, and of the FLOPs"""
     clone_states: Count = 40_000
     """played states, each at other prices, in which the agent imitates the regression"""
     clone_steps: Count = 4000
@@ -70,7 +77,7 @@ class Args(Experiment):
 
     first_flags = ("episodes", "branches")  # --help lists them first
     budget_flags = ("episodes",)  # a resumed run may raise them
-    free_flags = ("margin", "cull_margin", "clone_states", "clone_steps", "learning_rate", "hidden_size")
+    free_flags = ("margin", "cull_margin", "thrift", "clone_states", "clone_steps", "learning_rate", "hidden_size")
 
     def idle_flags(self) -> Iterator[tuple[str, str]]:
         yield from Experiment.idle_flags(self)
@@ -236,16 +243,34 @@ def first_planting(state: State) -> int:
 
 def rents(state: State, slots: int) -> Tensor:
     """[ops, slots, blueprints]: what each planting costs and each cull saves. It is infinite for all other actions."""
-    table = torch.full((len(Op), slots, len(state.blueprints)), math.inf)
+    table = np.full((len(Op), slots, len(state.blueprints)), math.inf, np.float32)
     may_plant = first_planting(state) <= state.epoch <= LAST_PLANTING * state.epochs
     for op, slot, blueprint, _ in state.legal:
         offer = state.blueprints[blueprint]
         age = state.slots[slot].age
-        if op == Op.GERMINATE and may_plant and not offer.failure_penalty:
+        is_repeat = offer.onward and slot == len(state.slots) - 1  # of the offer for that slot alone
+        speaks_for_group = group_of(state, slot)[0] == slot
+        if op == Op.GERMINATE and may_plant and not offer.failure_penalty and not is_repeat:
             table[op, slot, blueprint] = offer.rent_points[slot]
-        elif op == Op.CULL and FIRST_CULL <= age / state.epochs <= LAST_CULL:
+        elif op == Op.CULL and FIRST_CULL <= age / state.epochs <= LAST_CULL and speaks_for_group:
             table[op, slot, blueprint] = -rent_of_keeping(state, slot)
-    return table
+    return torch.from_numpy(table)
+
+
+def thrifty_rents(state: State, slots: int, thrift: float) -> Tensor:
+    """`rents`, but none below what thrift asks. A rent is on the whole model's size, and a large host's hardly moves.
+
+    Without this, the least expected gain would buy a seed that is a hundred times as large.
+    """
+    table = rents(state, slots).numpy()
+    for op, slot, blueprint in np.argwhere(np.isfinite(table)).tolist():
+        offer = state.blueprints[blueprint] if op == Op.GERMINATE else own_offer(state, slot)
+        assert offer is not None, "a seed that may be culled was planted from this table"
+        size = offer.params[slot] / state.host_params
+        least = thrift * (math.log2(1 + size / SMALL_SHARE) + math.log2(1 + offer.flops_share[slot]))
+        rent = table[op, slot, blueprint]
+        table[op, slot, blueprint] = max(rent, least) if op == Op.GERMINATE else min(rent, -least)
+    return torch.from_numpy(table)
 
 
 def settle(state: State) -> Action:
@@ -278,7 +303,9 @@ def gain_inputs(spec: Spec, obs: Obs, choices: Tensor, supposed: bool = False) -
     scalars, place, offer = (
         x[:, [name not in PRICED_FEATURES for name in names]] for x, names in zip(parts, spec.features, strict=True)
     )
-    seed = torch.cat([offer, F.one_hot(blueprint, len(spec.blueprints))], 1) * (op == Op.GERMINATE)[:, None]
+    # What is learned of a blueprint in one slot also tells about it in many, so the two offers share their column.
+    planted = torch.tensor([spec.blueprints.index(name.removesuffix("_onward")) for name in spec.blueprints])
+    seed = torch.cat([offer, F.one_hot(planted)[blueprint]], 1) * (op == Op.GERMINATE)[:, None]
     return torch.cat([scalars, place, seed, torch.full((len(choices), 1), float(supposed))], 1)
 
 
@@ -434,13 +461,17 @@ class Explorer:
         return actions
 
 
+def round_file(folder: Path, number: int) -> Path:
+    return folder / f"branches/{number:04}.jsonl.gz"
+
+
 def explore(args: Args, spec: Spec, run: Run, pool: Pool, curve: LearningCurve) -> tuple[Examples, list[Episode]]:
     """Rounds of fitting and playing. Each round is a recording in the run folder, which a resumed run reads back."""
     data: dict[int, list[Example]] = defaultdict(list)
     played: list[Episode] = []
     tasks = args.num_envs // args.branches
     for number in itertools.count():
-        file = run.folder / f"branches/{number:04}.jsonl.gz"
+        file = round_file(run.folder, number)
         if file.exists():
             episodes = read_recording(file)
         else:
@@ -504,7 +535,7 @@ def repriced(state: State, size_factor: float, compute_factor: float) -> State:
     )
 
 
-def draw_lessons(spec: Spec, episodes: Sequence[Episode], count: int, slots: int) -> Lessons:
+def draw_lessons(spec: Spec, episodes: Sequence[Episode], count: int, slots: int, thrift: float) -> Lessons:
     """Early states, where most is decided, are drawn most. Each price is 0, or from a third to three times its own."""
     epochs = torch.multinomial(1 / torch.arange(2, 2 + len(episodes[0].actions)), count, replacement=True)
     factors = 3 ** (2 * torch.rand(count, 2) - 1) * (torch.rand(count, 2) > 0.15)
@@ -513,7 +544,7 @@ def draw_lessons(spec: Spec, episodes: Sequence[Episode], count: int, slots: int
     for number, epoch, pair in draws:
         state = repriced(episodes[number].states[epoch], *pair)
         observations.append(encode([state], observe, spec, slots))
-        costs.append(rents(state, slots))
+        costs.append(thrifty_rents(state, slots, thrift))
         defaults.append(settle(state))
     return Lessons(Obs(*map(torch.cat, zip(*observations, strict=True))), torch.stack(costs), torch.tensor(defaults))
 
@@ -559,7 +590,7 @@ class Greedy:
 
     def act(self, states: Sequence[State], memory: None) -> tuple[list[Action], None]:
         obs = encode(states, observe, self.teacher.spec)
-        costs = torch.stack([rents(state, obs.slots.shape[1]) for state in states])
+        costs = torch.stack([thrifty_rents(state, obs.slots.shape[1], self.args.thrift) for state in states])
         lessons = Lessons(obs, costs, torch.tensor([settle(state) for state in states]))
         actions, _ = advise(self.teacher, lessons, self.args)
         return [Action(*row) for row in actions.tolist()], None
@@ -586,8 +617,8 @@ def clone(args: Args, teacher: Teacher, episodes: Sequence[Episode], run: Run) -
     split = tasks[int((1 - HELD_OUT_SHARE) * len(tasks))]
     seen = [e for e in episodes if e.task < split]
     unseen = [e for e in episodes if e.task >= split]
-    lessons = draw_lessons(teacher.spec, seen, args.clone_states, slots)
-    held_out = draw_lessons(teacher.spec, unseen, math.ceil(HELD_OUT_SHARE * args.clone_states), slots)
+    lessons = draw_lessons(teacher.spec, seen, args.clone_states, slots, args.thrift)
+    held_out = draw_lessons(teacher.spec, unseen, math.ceil(HELD_OUT_SHARE * args.clone_states), slots, args.thrift)
     agent = Agent(teacher.spec, args.hidden_size, lstm_layers=0)
     sizes = jitter_sizes(teacher.spec, lessons.obs)
     agent.normalizer.update(agent.normalizer.moments(lessons.obs))
@@ -616,15 +647,25 @@ def clone(args: Args, teacher: Teacher, episodes: Sequence[Episode], run: Run) -
     return with_silent_memory(agent)
 
 
-def main(args: Args) -> None:
-    """A task of your own keeps its blueprints, if those are seeds that start as the identity."""
+def blueprint_table(args: Args) -> Blueprints:
+    """The identity seeds, singly and together. A task of your own keeps its blueprints, and so does a resumed run."""
     own = getattr(args.make_task(), "blueprints", BLUEPRINTS)
+    if own is not BLUEPRINTS:
+        return own
+    folder = resumed_folder(args)
+    if folder and (file := round_file(folder, 0)).exists():
+        offers = read_recording(file)[0].states[0].blueprints
+        if not any(offer.onward for offer in offers):
+            return IDENTITY_BLUEPRINTS
+    return with_onward_offers(IDENTITY_BLUEPRINTS)
 
+
+def main(args: Args) -> None:
     def vet(state: State) -> None:
         if not has_identity_seeds(state):
             raise UserError("this script cannot learn seeds named cnn.* or transformer.*, which do not join at once")
 
-    with experiment(args, __file__, IDENTITY_BLUEPRINTS if own is BLUEPRINTS else own, vet) as (run, pool):
+    with experiment(args, __file__, blueprint_table(args), vet) as (run, pool):
         spec = growth_spec(pool.sample_state, observe)
         curve = LearningCurve(run, pool)
         data, episodes = explore(args, spec, run, pool, curve)

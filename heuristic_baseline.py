@@ -15,7 +15,7 @@ import json
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -29,7 +29,7 @@ from esper_core import BLENDS, BLUEPRINTS, WAIT, Action, Blueprints, Op, Place, 
 from esper_core import is_ransomware
 from esper_harness.base import read_json, write_atomic
 from esper_harness.episodes import Pool
-from esper_harness.growth import IDENTITY_BLUEPRINTS, has_identity_seeds, rent_of_keeping, with_onward_offers
+from esper_harness.growth import IDENTITY_BLUEPRINTS, group_of, has_identity_seeds, rent_of_keeping, with_onward_offers
 from esper_harness.runs import Recording, Run, cli, evaluate, experiment, read_record, read_rows, record
 from esper_harness.tasks import ZOO_KINDS, Count, Experiment, Natural, NotNegative, Share, between, flag_names, task_id
 
@@ -351,7 +351,15 @@ class Everywhere(Policy):
 
 
 # Where a recipe can plant, among a host's slots.
-PLACES = MappingProxyType({"first": slice(1), "last": slice(-1, None), "rest": slice(1, None), "all": slice(None)})
+PLACES: Mapping[str, Callable[[int], range]] = MappingProxyType(
+    {
+        "first": lambda slots: range(1),
+        "last": lambda slots: range(slots - 1, slots),
+        "late": lambda slots: range(slots // 2, slots),
+        "rest": lambda slots: range(1, slots),
+        "all": lambda slots: range(slots),
+    }
+)
 # A recipe's rules, with the values that the tuner tries. A rule that a recipe leaves out does nothing.
 RECIPE_RULES = MappingProxyType(
     {
@@ -373,7 +381,7 @@ def parse_recipe(recipe: str) -> tuple[list[tuple[str, str]], dict[str, float]]:
     rules = {}
     for word in recipe.split():
         (where, _, blueprint), (rule, _, value) = word.partition(":"), word.partition("=")
-        if where in PLACES and f"identity.{blueprint}" in IDENTITY_BLUEPRINTS:
+        if where in PLACES and f"identity.{blueprint.removesuffix('_onward')}" in IDENTITY_BLUEPRINTS:
             plantings.append((where, f"identity.{blueprint}"))
         elif rule in RECIPE_RULES and value.removeprefix("-").replace(".", "", 1).isdecimal():
             rules[rule] = float(value)
@@ -386,7 +394,7 @@ def parse_recipe(recipe: str) -> tuple[list[tuple[str, str]], dict[str, float]]:
 
 
 def in_slots(plantings: list[tuple[str, str]], state: State) -> list[tuple[int, str]]:
-    return [(slot, name) for where, name in plantings for slot in range(len(state.slots))[PLACES[where]]]
+    return [(slot, name) for where, name in plantings for slot in PLACES[where](len(state.slots))]
 
 
 def rent_of(state: State, slot: int, blueprint: str) -> float:
@@ -403,6 +411,8 @@ class Recipes(Policy):
         if "due" not in memory:
             kind = memory["kind"] if memory.get("kind") in self.params else "other"
             plantings, memory["rules"] = parse_recipe(self.params[kind])
+            if missing := {name for _, name in plantings} - {blueprint.name for blueprint in state.blueprints}:
+                raise UserError(f"a recipe plants {min(missing)}, which is not among this task's blueprints")
             memory["due"] = in_slots(plantings, state)
         return self.plant(state, memory["due"], memory["rules"]) or self.judge(state, memory["due"], memory["rules"])
 
@@ -425,7 +435,7 @@ class Recipes(Policy):
             if Action(Op.CULL, i) not in state.legal or slot.age < rules.get("trial_epochs", 0):
                 continue
             rent = max(rent_of_keeping(state, i), 1e-6)
-            contribution = slot.contribution_points or 0.0
+            contribution = sum(state.slots[j].contribution_points or 0.0 for j in group_of(state, i))
             bend = state.bends[i][0]
             why = f"it contributes {contribution:+.2f} and bent the curve by {bend:+.2f}, for a rent of {rent:.2f}"
             too_little = contribution < rules.get("min_contribution", -math.inf) * rent
@@ -765,11 +775,12 @@ USUAL_RULES = "max_rent=2 trial_epochs=4 min_contribution=1"
 
 
 def all_plans() -> list[str]:
-    """One blueprint in some places; or one in the first slot and another in the last."""
+    """One blueprint in some places, in turn or together; or one in the first slot and another in the last."""
     names = [name.removeprefix("identity.") for name in IDENTITY_BLUEPRINTS]
     openers = [name for name in names if name.startswith("bypass") or name == "conv"]
     pairs = [f"first:{a} last:{b}" for a in openers for b in names if a != b]
-    return [f"{where}:{name}" for where in PLACES for name in names] + pairs
+    together = [f"{where}:{name}_onward" for where in ("late", "rest", "all") for name in names]
+    return [f"{where}:{name}" for where in PLACES for name in names] + together + pairs
 
 
 def is_offered(plan: str, state: State) -> bool:
@@ -802,7 +813,11 @@ class Option(NamedTuple):
 
 
 def plan_rent(recipe: str, state: State) -> float:
-    return sum(rent_of(state, slot, name) for slot, name in in_slots(parse_recipe(recipe)[0], state))
+    total = 0.0
+    for where, name in parse_recipe(recipe)[0]:
+        rents = [rent_of(state, slot, name) for slot in PLACES[where](len(state.slots))]
+        total += max(rents) if name.endswith("_onward") else sum(rents)  # the first such offer fills the others' slots
+    return total
 
 
 def usual_gains(options: Sequence[Option], tried: Tensor, gains: Tensor) -> Tensor:
@@ -1009,6 +1024,8 @@ def main(args: Args, script: str = __file__) -> None:
     blueprints: Blueprints = BLUEPRINTS  # which leaves the choice to the task
     if args.policy == "everywhere" and (args.at_once or args.blueprint in IDENTITY_BLUEPRINTS):
         blueprints = Everywhere(args.blueprint, args.at_once).blueprint_table
+    elif args.policy not in UNTUNABLE and args.env_id == "zoo" and args.make_task() is None:
+        blueprints = with_onward_offers(IDENTITY_BLUEPRINTS)
     with experiment(args, script, blueprints, vet) as (run, pool):
         policy = Exploring(make_policy(args, run, pool), 1.0 if args.policy == "random" else args.explore, args.seed)
         record(Informed(policy, pool), args.recorder, run, pool)

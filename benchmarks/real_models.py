@@ -34,7 +34,7 @@ from esper_core import UserError, count_params, random_stream
 from esper_harness.base import Machine, estimate, write_atomic
 from esper_harness.base.checkpoint import find_checkpoint
 from esper_harness.base.files import digest
-from esper_harness.growth import IDENTITY_BLUEPRINTS, IDENTITY_RULES
+from esper_harness.growth import IDENTITY_BLUEPRINTS, with_onward_offers
 from esper_harness.growth.flops import flop_counter
 from esper_harness.growth.measuring import Measurer
 from esper_harness.growth.seed_training import MATRIX_RATE
@@ -67,7 +67,9 @@ class Args:
     text: Path | None = None
     """Tiny Shakespeare"""
     controller: str = "general"
-    """a pretrained controller, a checkpoint, or a fixed plan such as all:low_rank"""
+    """a pretrained controller, a checkpoint, or a fixed plan such as late:low_rank_onward"""
+    cap: bool = True
+    """beside LoRA, it gets no more room than that takes"""
     peers: bool = True
     """also train what growth is compared with"""
     seeds: tuple[int, ...] = (1, 2, 3)
@@ -90,6 +92,7 @@ class Method:
     lora_by_shape: bool = False  # each of LoRA's matrices gets the rate that a seed's would
     gromo_width: int = 0  # to grow to
     controller: str = ""
+    cap: bool = False  # the controller's seeds may not outgrow LoRA
 
 
 def add_lora(row: Row, model: nn.Module) -> list[nn.Parameter]:
@@ -160,17 +163,18 @@ def counting_validation() -> Iterator[list[int]]:
 
 
 def grower_options(row: Row, method: Method, seed: int) -> dict[str, Any]:
-    """The default prices and seed rate. Beside LoRA, a learned controller gets no more room than that takes."""
+    """The default prices and seed rate."""
+    options: dict[str, Any] = {"steps": row.steps, "seed": seed}
     if method.controller == TOGETHER:
-        return dict(controller=Everywhere(row.plan, at_once=True), steps=row.steps, seed=seed)
-    rules = IDENTITY_RULES
-    name = method.controller
-    if "LoRA" in row.peers:
-        model = row.model(row.width)
-        host_params = count_params(model)
-        rules = replace(rules, max_growth=1 + sum(p.numel() for p in add_lora(row, model)) / host_params)
-    controller = Recipes({"other": name}) if ":" in name else load_controller(name)
-    return dict(controller=controller, steps=row.steps, blueprints=IDENTITY_BLUEPRINTS, rules=rules, seed=seed)
+        options["controller"] = Everywhere(row.plan, at_once=True)
+    elif ":" in method.controller:
+        options["controller"] = Recipes({"other": method.controller})
+        options["blueprints"] = with_onward_offers(IDENTITY_BLUEPRINTS)
+    else:
+        options["controller"] = load_controller(method.controller)
+    if method.cap:
+        options["max_params"] = sum(p.numel() for p in add_lora(row, row.model(row.width)))
+    return options
 
 
 def step_flops(row: Row, model: nn.Module) -> int:
@@ -298,7 +302,8 @@ class Comparison:
             plains = self.at_best_rate(row, plains, "body_lr")
         plain = plains[0]
         twins = self.runs(row, plains)
-        grown = self.runs(row, [replace(method, controller=self.args.controller) for method in plains])
+        cap = self.args.cap and "LoRA" in row.peers
+        grown = self.runs(row, [replace(method, controller=self.args.controller, cap=cap) for method in plains])
 
         def size(width: int) -> int:
             return count_params(row.model(width))

@@ -135,7 +135,7 @@ class Describer:
                 name=name,
                 kind=blueprint.kind,
                 receptive_field=blueprint.receptive_field,
-                failure_penalty=progress.failures.get(name, 0.0),
+                failure_penalty=progress.failures.get(self.model.onward.get(name, name), 0.0),
                 rent_points=rent_points,
                 compute_rent_points=compute_rent_points,
                 flops_share=flops_share,
@@ -151,19 +151,23 @@ class Describer:
     def offers(self, index: int, usage: Usage, samples_left: float) -> dict[str, Offer]:
         """Each blueprint's in this slot; where it has no place, nothing.
 
-        An offer takes an identity seed's place, so that of its own blueprint is the rent of keeping it. Controllers
-        of the blended seeds learned on offers that come on top of a slot's seed.
+        An offer takes the place of an identity seed or its group, so that its own offer is the rent of keeping it.
+        Controllers of the blended seeds learned on offers that come on top of a slot's seed.
         """
-        slot = self.model.slots[index]
-        base = replace(usage, params=usage.params - slot.state.params) if slot.branch else usage
+        slots = self.model.slots
+        slot = slots[index]
+        members = [slots.index(member) for member in self.model.group_of(slot)] if slot.group else [index]
+        base = usage
+        if slot.branch:
+            base = replace(usage, params=usage.params - sum(slots[i].state.params for i in members))
         charge = self.prices.charge(base)
         compute_charge = self.prices.compute_charge(base)
-        others = {i: seed for i, seed in self.model.present_seeds().items() if i != index}
+        others = {i: seed for i, seed in self.model.present_seeds().items() if i not in members}
         before = self.flops.cost(others)
         twin_step_flops = max(self.flops.cost({}).training, 1.0)
 
         offers = dict.fromkeys(self.blueprints, Offer())
-        for name, (seeds, params) in self.plantings(index).items():
+        for name, (seeds, params) in self.plantings(index, members).items():
             after = self.flops.cost(others | seeds)
             grown = Usage(
                 params=base.params + params,
@@ -181,12 +185,15 @@ class Describer:
             )
         return offers
 
-    def plantings(self, index: int) -> dict[str, tuple[dict[int, Seed], int]]:
+    def plantings(self, index: int, members: list[int]) -> dict[str, tuple[dict[int, Seed], int]]:
         """For each blueprint that has a place in this slot: the seeds that it would plant, and their parameters."""
         sizes = self.model.sizes[index]
         found = {name: ({index: Seed(name)}, params) for (name, blend), params in sizes.items() if blend == "linear"}
         for name, planted in self.model.onward.items():
-            if by_slot := self.model.onward_sizes(index, name):
+            by_slot = self.model.onward_sizes(index, name)
+            if len(members) > 1 and planted == self.model.slots[index].state.blueprint:
+                by_slot = {i: self.model.slots[i].state.params for i in members}
+            if by_slot:
                 found[name] = dict.fromkeys(by_slot, Seed(planted)), sum(by_slot.values())
         return found
 

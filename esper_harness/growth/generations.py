@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 from esper_core import BLUEPRINTS, Blueprints, Branch, Onward, Rules, State
-from esper_harness.growth import observe_blended, observe_identity
+from esper_harness.growth import observe_blended, observe_identity, observe_together
 from esper_harness.growth.features import Features, Observe
 from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS, IDENTITY_RULES, with_onward_offers
 from esper_harness.growth.seed_training import SEED_LR, SeedRate
@@ -52,7 +52,7 @@ IDENTITY = Generation(
     slots_at_stage_ends=False,
 )
 # With `Onward` offers one decision fills any number of slots.
-TOGETHER = replace(IDENTITY, most_slots=24, pairs_slots=True)
+TOGETHER = replace(IDENTITY, observe=observe_together.observe, most_slots=24, pairs_slots=True)
 # A table with both needs the blended seeds' gates and features.
 MIXED = replace(IDENTITY, name="mixed", rules=BLENDED.rules, observe=BLENDED.observe, op_prior=BLENDED.op_prior)
 
@@ -70,7 +70,7 @@ def generation_in(state: State) -> Generation:
     """That of the table which the state was made from."""
     is_blended = [not b.branch and b.name.startswith(BLENDED_FAMILIES) for b in state.blueprints]
     if not any(is_blended):
-        return IDENTITY
+        return TOGETHER if any(b.onward for b in state.blueprints) else IDENTITY
     return BLENDED if all(is_blended) else MIXED
 
 
@@ -82,7 +82,7 @@ def table_with(names: Collection[str]) -> Blueprints:
 
 
 def has_identity_seeds(state: State) -> bool:
-    return generation_in(state) is IDENTITY
+    return generation_in(state) in (IDENTITY, TOGETHER)
 
 
 def observe(state: State) -> Features:

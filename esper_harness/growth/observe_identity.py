@@ -1,6 +1,6 @@
 """What a controller of the identity seeds sees. No feature has a unit, so that it carries over to other models.
 
-Every feature lies between -1 and 1. Sizes are clamped to the zoo's range: a larger model looks like the zoo's largest.
+Every feature lies between -1 and 1. Sizes are clamped to a range, so a larger model looks like one at its end.
 """
 
 from math import asinh, inf, log, log2, tanh
@@ -8,7 +8,7 @@ from math import asinh, inf, log, log2, tanh
 from esper_core import KINDS, BlueprintState, Stage, State, UserError
 from esper_harness.growth.features import Features
 
-__all__ = ["PRICED_FEATURES", "rent_of_keeping"]
+__all__ = ["PRICED_FEATURES", "group_of", "own_offer", "rent_of_keeping"]
 
 LAYOUTS = ("vector", "tokens", "map1d", "map2d")
 # Those that follow from the prices or from `max_growth`, and so say nothing of what a seed would gain.
@@ -30,11 +30,23 @@ def observe(state: State) -> Features:
     return Features(global_features(state), slots, options)
 
 
+def group_of(state: State, slot: int) -> tuple[int, ...]:
+    """The slots that were planted together with this one, or else it alone."""
+    return next((group for group in state.groups if slot in group), (slot,))
+
+
+def own_offer(state: State, slot: int) -> BlueprintState | None:
+    """The offer whose figures, in this slot, are those of the seed or the group that is there."""
+    name = state.slots[slot].blueprint
+    if len(group_of(state, slot)) > 1:
+        name = f"{name}_onward"
+    return next((b for b in state.blueprints if b.name == name), None)
+
+
 def rent_of_keeping(state: State, slot: int) -> float:
-    """The points that a cull would save. An identity seed's own blueprint is offered in its slot at that rent."""
-    members = next((group for group in state.groups if slot in group), (slot,))
-    own = next((b for b in state.blueprints if b.name == state.slots[slot].blueprint), None)
-    return sum(own.rent_points[member] for member in members) if own else 0.0
+    """The points that a cull would save."""
+    own = own_offer(state, slot)
+    return own.rent_points[slot] if own else 0.0
 
 
 def on_log_scale(x: float, low: float, high: float) -> float:

@@ -170,8 +170,7 @@ def test_a_group_is_culled_or_made_permanent_as_one(op, stage):
     host, grower = planted()
     train(host, grower, 20)
     state = grower.end_epoch()
-    own = state.blueprints[planting(state, 0, SEED).blueprint]
-    assert rent_of_keeping(state, 1) == pytest.approx(sum(own.rent_points))
+    assert rent_of_keeping(state, 1) == pytest.approx(state.rent_points)
     grower.act(Action(op, 1))
     assert [slot.state.stage for slot in grower.model.slots] == [stage] * 3
 

@@ -11,6 +11,7 @@ import ppo_lstm_factored as ppo
 from esper_core import WAIT, Op
 from esper_harness.episodes.pool import Pool
 from esper_harness.episodes.vector import encode, growth_spec
+from esper_harness.growth import IDENTITY_BLUEPRINTS, with_onward_offers
 from esper_harness.growth.generations import observe
 from esper_harness.runs.command_line import parse
 from esper_harness.runs.prepare import prepare
@@ -24,7 +25,7 @@ TASK = task_id("tuning", 0, 0)
 
 
 def setup(*flags):
-    return prepare(parse(Experiment, words(ZOO, *flags)))
+    return prepare(parse(Experiment, words(ZOO, *flags)), with_onward_offers(IDENTITY_BLUEPRINTS))
 
 
 def play(choose, *flags):
@@ -106,6 +107,30 @@ def test_only_a_frozen_host_is_grown_before_its_first_epoch_and_only_a_young_see
     scratch, frozen = (play(plant_once, f"--host-kinds table/{start}") for start in ("scratch", "frozen"))
     assert epochs_with(Op.GERMINATE, scratch) == [1, 2, 3, 4] and epochs_with(Op.GERMINATE, frozen) == [0, 1, 2, 3, 4]
     assert epochs_with(Op.CULL, scratch) == [2, 3]
+
+
+def test_a_group_is_culled_through_its_first_slot_and_the_last_slot_is_offered_each_seed_once():
+    states = play(lambda state: planting(state, 0, "identity.mlp_onward") if state.epoch == 1 else WAIT)
+    slots = len(states[0].slots)
+    assert branching.rents(states[2], slots)[Op.CULL].isfinite().nonzero().tolist() == [[0, 0]]
+    offered = branching.rents(states[1], slots)[Op.GERMINATE].isfinite()
+    onward = torch.tensor([offer.onward for offer in states[1].blueprints])
+    assert offered[0, onward].any() and offered[-1].any() and not offered[-1, onward].any()
+
+
+def test_thrift_charges_for_size_where_the_prices_do_not_and_leaves_higher_rents_alone():
+    def plant(state):
+        return planting(state, 0, "identity.mlp_onward") if state.epoch == 1 else WAIT
+
+    states = play(plant, "--rent 0 --compute-rent 0")
+    slots = len(states[0].slots)
+    large, small = (planting(states[1], 0, f"identity.{name}")[:3] for name in ("mlp_onward", "low_rank"))
+    assert branching.rents(states[1], slots)[large] == 0
+    asked = branching.thrifty_rents(states[1], slots, 0.5)
+    assert asked[large] > asked[small] > 0
+    assert branching.thrifty_rents(states[2], slots, 0.5)[Op.CULL, 0, 0] == pytest.approx(-asked[large])
+    dear = play(plant, "--rent 50")[1]
+    assert torch.equal(branching.thrifty_rents(dear, slots, 0.5), branching.rents(dear, slots))
 
 
 def test_the_memory_is_silent_at_first_and_can_learn():

@@ -17,6 +17,7 @@ import ppo_lstm_factored as ppo
 from esper_core import WAIT, Op
 from esper_harness.episodes.policy import Normalizer
 from esper_harness.episodes.vector import encode, growth_spec
+from esper_harness.growth import IDENTITY_BLUEPRINTS, with_onward_offers
 from esper_harness.growth.describing import bend
 from esper_harness.growth.generations import observe
 from esper_harness.runs.command_line import parse
@@ -27,24 +28,29 @@ from esper_harness.tasks.presets import unsafe_in_channels_last
 from esper_harness.tasks.settings import Experiment
 from esper_harness.tasks.task import TASK_SETS, task_id
 from esper_harness.tasks.zoo import hosts as zoo_hosts
-from esper_harness.tasks.zoo.drawing import Zoo
+from esper_harness.tasks.zoo.drawing import MAX_SLOTS, Zoo, is_large
 from esper_harness.tasks.zoo.families import FAMILIES, ZOO_KINDS
 from esper_harness.tasks.zoo.problems import Problem
 
 pytestmark = pytest.mark.usefixtures("brief_zoo")
 SHORT = "--env-id zoo --epochs 3 --num-envs 4 --eval-episodes 2 --no-cuda"
+TOGETHER = with_onward_offers(IDENTITY_BLUEPRINTS)
 
 
-def setup(*flags):
-    return prepare(parse(Experiment, words(SHORT, *flags)))
+def setup(*flags, blueprints=core.BLUEPRINTS):
+    return prepare(parse(Experiment, words(SHORT, *flags)), blueprints)
+
+
+def is_small(task):
+    return not is_large(FAMILIES[task.family], task.plan)
 
 
 def tasks(task_set, count=1000):
     return [task_id(task_set, 0, n) for n in range(count)]
 
 
-def begin(kind, *flags, wanted=lambda task: task.plan.width < FAMILIES[task.family].large_width):
-    env = Environment(setup("--host-kinds", kind, *flags))
+def begin(kind, *flags, wanted=is_small, blueprints=core.BLUEPRINTS):
+    env = Environment(setup("--host-kinds", kind, *flags, blueprints=blueprints))
     return env, env.reset(next(n for n in tasks("tuning") if wanted(env.task.variant(n))))
 
 
@@ -53,6 +59,47 @@ def test_the_zoo_has_every_kind_and_a_wide_range_of_hosts():
     assert {task.kind(0) for task in drawn} == set(ZOO_KINDS)
     assert {2, 8} <= {len(task.slots) for task in drawn} <= set(range(2, 9))
     assert Counter(task.optimizer_name for task in drawn).keys() == {"adamw", "sgd"}
+
+
+def test_only_pretrained_hosts_are_deep_and_only_tasks_from_scratch_are_hard():
+    drawn = [Zoo(pairs_slots=True).variant(number) for number in tasks("train")]
+    deep = [task for task in drawn if task.plan.deep]
+    assert {task.family for task in deep} == set(FAMILIES)
+    assert {task.start for task in deep} == {"frozen", "probe", "tuned"}
+    assert {task.start for task in drawn if task.problem.hard} == {"scratch"}
+    assert max(len(task.slots) for task in drawn) == MAX_SLOTS
+
+
+def test_on_a_deep_host_a_seed_is_a_few_thousandths_and_the_new_features_are_not_clamped():
+    _, state = begin("gpt/frozen", wanted=lambda task: task.plan.deep, blueprints=TOGETHER)
+    offer = planting(state, 1, "identity.bypass_low_rank").blueprint
+    assert state.blueprints[offer].params[1] / state.host_params < 0.005
+    seen = observe(state)
+    assert seen.scalars["host_size"] == 1 and -1 < seen.scalars["large_host_size"] < 1
+    assert seen.options[1][offer]["offer_size"] == -1 and -1 < seen.options[1][offer]["small_seed_size"] < 1
+
+
+def test_a_transformer_gets_paired_slots_and_further_features_only_with_offers_to_plant_together():
+    _, single = begin("vit/scratch")
+    env, paired = begin("vit/scratch", blueprints=TOGETHER)
+    assert [place.name for place in paired.places[1::2]] == [place.name for place in single.places]
+    assert all(slot.site.paired for slot in env.growth.model.slots)
+    names = zip(growth_spec(single, observe).features, growth_spec(paired, observe).features, strict=True)
+    assert all(set(few) < set(more) for few, more in names)
+
+    action = planting(paired, 1, "identity.adapter_onward")
+    later = len(paired.slots) - 1
+    assert observe(paired).options[1][action.blueprint]["offer_share_of_slots"] == later / len(paired.slots)
+    grown = env.play_epoch(action)
+    assert [slot["leads_group"] for slot in observe(grown).slots] == [False, True, *[False] * (later - 1)]
+    assert all(part.abs().max() <= 1 for part in encode([paired, grown], observe, growth_spec(grown, observe))[:3])
+
+
+def test_a_culled_group_marks_the_offer_that_planted_it():
+    env, state = begin("table/scratch", blueprints=TOGETHER)
+    action = planting(state, 0, "identity.mlp_onward")
+    env.play_epoch(action)
+    assert env.play_epoch(core.Action(Op.CULL, 0)).blueprints[action.blueprint].failure_penalty > 0
 
 
 def test_no_host_is_unsafe_in_channels_last():
@@ -87,13 +134,13 @@ def test_prices_and_room_vary_in_training_and_are_the_flags_in_evaluation():
 
 
 @pytest.mark.parametrize("kind", ["images", "signals", "table", "regression", "tokens"])
-def test_a_problem_repeats_itself_and_its_shift_and_labels_have_an_effect(kind):
+def test_a_problem_repeats_itself_and_its_shift_labels_and_hardness_have_an_effect(kind):
     problem = Problem(kind, world=5)
     x, y = problem.sample(200, 1)
     assert x.shape[1:] == problem.shape.inputs and all(map(torch.equal, (x, y), problem.sample(200, 1)))
     for other in (
         problem.sample(200, 2),
-        *(replace(problem, **c).sample(200, 1) for c in ({"shift": 0.5}, {"labels": 1})),
+        *(replace(problem, **c).sample(200, 1) for c in ({"shift": 0.5}, {"labels": 1}, {"hard": True})),
     ):
         assert not (torch.equal(x, other[0]) and torch.equal(y, other[1]))
     assert kind == "tokens" or 0.5 < x.std() < 2
@@ -101,7 +148,7 @@ def test_a_problem_repeats_itself_and_its_shift_and_labels_have_an_effect(kind):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_seed_learns_in_each_family_and_every_feature_is_bounded(family):
-    env, state = begin(f"{family}/probe")
+    env, state = begin(f"{family}/probe", wanted=lambda task: not task.plan.deep)
     frozen = {name: value.clone() for name, value in env.host.state_dict().items() if not name.startswith("head")}
     states = [state, env.play_epoch(planting(state, 0, "identity.adapter")), env.play_epoch(WAIT)]
     assert env.growth.model.slots[0].seed.out.weight.any()
@@ -185,7 +232,7 @@ def test_waiting_reproduces_the_twin():
 
 
 def play(recipe, kind="table/scratch"):
-    env, state = begin(kind, "--epochs 5", wanted=lambda task: len(task.slots) == 3)
+    env, state = begin(kind, "--epochs 5", wanted=lambda task: len(task.slots) == 3, blueprints=TOGETHER)
     policy, memory, ops = baselines.Recipes({kind: recipe, "other": ""}), [{"kind": kind}], []
     while not state.done:
         (action,), memory = policy.act([state], memory)
@@ -198,6 +245,9 @@ def play(recipe, kind="table/scratch"):
     [
         ("last:mlp first:adapter", [(0, "GERMINATE", 2), (1, "GERMINATE", 0)]),
         ("rest:mlp first:conv first_epoch=2", [(2, "GERMINATE", 1), (3, "GERMINATE", 2)]),
+        ("late:mlp", [(0, "GERMINATE", 1), (1, "GERMINATE", 2)]),
+        ("late:mlp_onward", [(0, "GERMINATE", 1)]),
+        ("all:mlp_onward trial_epochs=2 min_contribution=1000", [(0, "GERMINATE", 0), (2, "CULL", 0)]),
         ("first:mlp max_rent=0.001", []),
         ("first:mlp max_rent_share=0.00001", []),
         ("first:mlp max_overfitting=0.1", []),
@@ -207,6 +257,14 @@ def play(recipe, kind="table/scratch"):
 )
 def test_a_recipe_does_what_it_says(recipe, expected):
     assert play(recipe) == expected
+
+
+def test_a_plan_to_plant_together_pays_one_rent_and_needs_such_offers():
+    _, state = begin("table/scratch", blueprints=TOGETHER)
+    offer = state.blueprints[planting(state, 0, "identity.mlp_onward").blueprint]
+    assert baselines.plan_rent("all:mlp_onward", state) == offer.rent_points[0]
+    with pytest.raises(core.UserError, match="not among this task's blueprints"):
+        baselines.Recipes({"other": "all:mlp_onward"}).decide(begin("table/scratch")[1], {})
 
 
 def test_the_tuner_keeps_to_its_budget_and_its_result_can_be_read_back(capsys, refused):

@@ -27,11 +27,14 @@ ZOO_VERSION = 2  # scores of two versions cannot be paired
 MAX_SLOTS = 8
 BASES = 6  # pretrained hosts for each family, in each set of tasks
 DATA_IMAGE_SIDE = 16
-
-
+HARD_SHARE = 0.4  # of the tasks from scratch
 # Steps in an epoch. An MLP's step is the cheapest by far, and a large host takes only the first three choices.
 MLP_STEPS = (4, 8, 8, 8, 16, 16, 32, 64)
 OTHER_STEPS = (4, 4, 6, 6, 8, 8, 12, 20)
+
+
+def is_large(family: Family, plan: Architecture) -> bool:
+    return plan.deep or plan.width == family.large_width
 
 
 def draw_architecture(family: Family, shape: Shape, large: bool, draws: Draws) -> Architecture:
@@ -46,10 +49,18 @@ def draw_architecture(family: Family, shape: Shape, large: bool, draws: Draws) -
     return Architecture(family.body, shape, width, depth, norm, draws.choice("mean", "mean", "max", "flatten"))
 
 
+def draw_deep_architecture(family: Family, shape: Shape, draws: Draws) -> Architecture:
+    width = draws.choice(*family.deep.widths)
+    depth = draws.choice(*family.deep.depths)
+    norm = "layer" if family.body in ("mlp", "vit", "gpt") else "batch"
+    return Architecture(family.body, shape, width, depth, norm, expansion=4, deep=True)
+
+
 @dataclass(slots=True)
 class Zoo(Task):
     kinds: tuple[str, ...] = ()  # families, starts, or FAMILY/START; () is all
     data_file: Path | None = None
+    pairs_slots: bool = False
 
     blueprints = IDENTITY_BLUEPRINTS
     slots = hosts.block_names(MAX_SLOTS)
@@ -62,7 +73,7 @@ class Zoo(Task):
 
     def __getstate__(self) -> Any:
         """Each process maps the data for itself."""
-        return None, {"kinds": self.kinds, "data_file": self.data_file}
+        return None, {"kinds": self.kinds, "data_file": self.data_file, "pairs_slots": self.pairs_slots}
 
     @property
     def fingerprint(self) -> str:  # type: ignore[override]
@@ -81,6 +92,7 @@ class Zoo(Task):
             raise UserError(
                 "the zoo's hosts differ in layout, so it needs blueprints that fit any: IDENTITY_BLUEPRINTS"
             )
+        self.pairs_slots = generation.pairs_slots
 
     def variant(self, number: int) -> ZooTask:
         draws = Draws(number, KIND)
@@ -88,20 +100,31 @@ class Zoo(Task):
         name, start = draws.choice(*(k for k in self.all_kinds() if not wanted or wanted & {*k, "/".join(k)}))
         family = FAMILIES[name]
         seed = derive_seed(number, KIND)
+        base_number = draws.choice(*range(BASES))
         # Tasks of different sets share no pretrained host.
-        base_keys = BASE, list(FAMILIES).index(name), number % 10, draws.choice(*range(BASES))
+        base_keys = BASE, list(FAMILIES).index(name), number % 10, base_number
         base = draws if start == "scratch" else Draws(*base_keys)
         problem = Problem(family.problem, seed if start == "scratch" else derive_seed(*base_keys))
         shape = Shape(self.data.shape, len(self.data.classes)) if self.data else problem.shape
-        large = base.chance(0.12 if start == "scratch" else 0.45)
-        plan = draw_architecture(family, shape, large, base)
-        if start != "scratch":
+        if start != "scratch" and base_number < family.deep.bases:
+            plan = draw_deep_architecture(family, shape, base)
+        else:
+            plan = draw_architecture(family, shape, base.chance(0.12 if start == "scratch" else 0.35), base)
+        if start == "scratch":
+            problem = replace(problem, hard=draws.chance(HARD_SHARE))
+        else:
             new_labels = start == "probe" or (start == "tuned" and draws.chance(0.7))
             shift = draws.choice(0.0, 0.3, 0.5, 0.7, 0.8, 0.9)
             problem = replace(problem, labels=seed * new_labels, shift=shift, shift_seed=seed)
         problem = replace(problem, label_noise=draws.choice(0.0, 0.0, 0.0, 0.0, 0.1, 0.25))
-        lengths, sizes = (MLP_STEPS, (128, 256, 512)) if family.body == "mlp" else (OTHER_STEPS, (64, 128, 128, 256))
-        steps, optimizer = draws.choice(*lengths[: 3 if large else None]), draws.choice("adamw", "adamw", "sgd")
+        is_cheap = family.body == "mlp" and not plan.deep
+        lengths = MLP_STEPS if is_cheap else OTHER_STEPS
+        sizes = (128, 256, 512) if is_cheap else (64, 128, 128, 256)
+        if is_large(family, plan):
+            lengths = lengths[:3]
+        if plan.deep:
+            sizes = sizes[:2]
+        optimizer = draws.choice("adamw", "adamw", "sgd")
         return ZooTask(
             family=name,
             start=start,
@@ -111,10 +134,11 @@ class Zoo(Task):
             sample_seed=seed,
             training_samples=draws.choice(256, 1024, 1024, 4096, 8192, 8192),
             val_size=draws.choice(*sizes),
-            steps_per_epoch=steps,
+            steps_per_epoch=draws.choice(*lengths),
             optimizer_name=optimizer,
             lr=usual_rate(family, plan, optimizer) * RATE_FACTORS[start],
             fingerprint=self.fingerprint,
+            pairs_slots=self.pairs_slots,
         )
 
     def terms(self, number: int, prices: Prices, rules: Rules) -> tuple[Prices, Rules]:
@@ -126,7 +150,7 @@ class Zoo(Task):
         prices = replace(prices, rent=prices.rent * rent, compute_rent=prices.compute_rent * compute_rent)
         if draws.chance(0.3):
             task = self.variant(number)
-            low, high = (0.03, 0.3) if task.plan.width == FAMILIES[task.family].large_width else (0.2, 1.0)
+            low, high = (0.03, 0.3) if is_large(FAMILIES[task.family], task.plan) else (0.2, 1.0)
             rules = replace(rules, max_growth=min(rules.max_growth, 1 + draws.log_uniform(low, high)))
         return prices, rules
 

@@ -17,7 +17,7 @@ from esper_harness.tasks.zoo.problems import Shape
 __all__: list[str] = []
 
 PATCHES_PER_SIDE = 3
-MIN_SIDE = 3  # maps are not made smaller than this
+MIN_SIDE = 3  # only a deep host makes its maps smaller than this
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,11 +25,12 @@ class Architecture:
     body: str  # "mlp", "cnn", "separable", "residual", "vit" or "gpt"
     shape: Shape
     width: int  # of the first block
-    depth: int  # blocks, and so slots
+    depth: int  # blocks
     norm: str  # "batch", "layer" or "none"
     head: str = "mean"  # how positions reach the last layer: "mean", "max" or "flatten"
     taper: float = 1.0  # an MLP's last width over its first
     expansion: int = 2  # of a transformer's MLPs
+    deep: bool = False  # one of its family's `Deep` hosts
 
 
 class Host(nn.Sequential):
@@ -92,7 +93,7 @@ class ResidualBlock(nn.Module):
         self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
-        # A slice in place of the shortcut's own stride: see `unsafe_in_channels_last` in builtin_tasks.py.
+        # A slice in place of the shortcut's own stride: see `unsafe_in_channels_last` in presets.py.
         return F.relu(self.layers(x) + self.shortcut(x[..., :: self.stride, :: self.stride]))
 
 
@@ -122,13 +123,22 @@ def conv_block(plan: Architecture, inputs: int, outputs: int, stride: int, first
     return nn.Sequential(*layers, nn.ReLU())
 
 
+def stage_of(plan: Architecture, block: int, side: int) -> tuple[int, int]:
+    """A convolutional block's stride and width, on a map with this side.
+
+    A deep host has stages of two blocks, as a ResNet-18 has. Each stage halves the map, and doubles the width.
+    In any other, each of the first three blocks is such a stage, while the map is large enough.
+    """
+    if plan.deep:
+        return 2 if block % 2 == 0 else 1, plan.width * 2 ** (block // 2)
+    return 2 if block < 3 and side >= 2 * MIN_SIDE else 1, plan.width * 2 ** min(block, 2)
+
+
 def convolutional(plan: Architecture) -> tuple[list[nn.Module], nn.Module]:
-    """Each of the first blocks halves the map; each of those after the first doubles the width."""
     width, *sizes = plan.shape.inputs
     blocks = list[nn.Module]()
     for i in range(plan.depth):
-        stride = 2 if i < 3 and min(sizes) >= 2 * MIN_SIDE else 1
-        outputs = plan.width * 2 ** min(i, 2)
+        stride, outputs = stage_of(plan, i, min(sizes))
         blocks.append(conv_block(plan, width, outputs, stride, first=i == 0))
         width = outputs
         sizes = [math.ceil(size / stride) for size in sizes]
@@ -174,6 +184,14 @@ def embedding(plan: Architecture) -> nn.Module:
 
 def block_names(depth: int) -> Sequence[str]:
     return tuple(f"block{i + 1}" for i in range(depth))
+
+
+def slot_names(plan: Architecture, paired: bool) -> Sequence[str]:
+    """Every block's and, if slots are `paired`, that of the norm with which a transformer's block opens."""
+    blocks = block_names(plan.depth)
+    if paired and plan.body in ("vit", "gpt"):
+        return tuple(name for block in blocks for name in (f"{block}.0.0", block))
+    return blocks
 
 
 def build(plan: Architecture) -> Host:

@@ -21,6 +21,7 @@ __all__: list[str] = []
 IMAGE_SIDE, SIGNAL_LENGTH, CONTEXT = 12, 36, 16
 PARTS, DISTRACTORS = 24, 16
 TEACHER_WIDTH = 32
+UNRECORDED = 0.7  # in a hard table, the weight of causes that are in no column
 WORLD, LABELS, SHIFT, SAMPLES = range(4)  # a problem's random streams
 
 
@@ -68,6 +69,7 @@ class Problem:
     shift: float = 0.0  # how far the inputs have moved from the world's own, from 0 to 1
     shift_seed: int = 0
     label_noise: float = 0.0  # the share of wrong labels; in a regression, the noise's share of the variance
+    hard: bool = False  # for reasons that no architecture mends
 
     @property
     def shape(self) -> Shape:
@@ -79,7 +81,7 @@ class Problem:
         streams = Streams(world, Draws(self.world, LABELS, self.labels), Draws(self.shift_seed, SHIFT), draws)
         shape = draw_shape(self.kind, world)
         generate = {"images": patterns, "signals": patterns, "tokens": sequences}.get(self.kind, table)
-        x, y = generate(shape, count, self.shift, streams)
+        x, y = generate(shape, count, self.shift, self.hard, streams)
         if self.kind == "regression":
             return x, blend(y, draws.normal(*y.shape), math.sqrt(self.label_noise))
         wrong = draws.uniform(*y.shape) < self.label_noise
@@ -143,15 +145,18 @@ def strokes(draws: Draws, count: int, channels: int, extent: int) -> Tensor:
     return unit((1 - distance).clamp(min=0) * (0.5 + draws.uniform(channels, 1, 1)))
 
 
-def patterns(shape: Shape, count: int, shift: float, streams: Streams) -> tuple[Tensor, Tensor]:
-    """Images or signals. A class is a few arrangements of small parts, in one of three styles.
+def patterns(shape: Shape, count: int, shift: float, hard: bool, streams: Streams) -> tuple[Tensor, Tensor]:
+    """Images or signals. A class is a few arrangements of small parts, in one of four styles.
 
     Centred ones lie on a ground that tells much, as product photographs do. Scattered ones are told by their parts.
-    Figures all have the same few parts, and are told only by where those lie.
+    Figures all have the same few parts, and are told only by where those lie. Scenes are hard as photographs
+    are: a class has more looks than a model can learn, and a faint ground that a strong backdrop hides.
     """
     world, labels, moved, draws = streams
     (channels, *sizes), classes = shape
     style = world.choice("centred", "scattered", "figures", "figures")
+    if hard:
+        style = "scenes"
     scale = 1 if len(sizes) == 2 else 3
     extent = scale * world.choice(3, 4, 5)
     grain = scale * world.choice(1, 2)
@@ -160,7 +165,7 @@ def patterns(shape: Shape, count: int, shift: float, streams: Streams) -> tuple[
     spread = sizes[0] // 2
     modes = world.choice(1, 2, 2, 4)
     reach = scale * world.choice(2, 3, 6)
-    ground = 0.0
+    ground = backdrop = 0.0
     overlap, clutter = world.choice(0.5, 0.8, 1.0, 1.3), world.choice(0.0, 0.4, 0.7)
     noise = world.log_uniform(0.2, 1.0)
     if style == "centred":
@@ -175,6 +180,12 @@ def patterns(shape: Shape, count: int, shift: float, streams: Streams) -> tuple[
         reach = scale * world.choice(2, 3)
         overlap = overlap / 2
         clutter = 0.0
+    elif style == "scenes":
+        pieces = 3
+        modes = world.choice(16, 32, 64)
+        ground = world.choice(0.3, 0.4, 0.55)
+        backdrop = world.choice(0.7, 1.0)
+        noise = noise / 3
 
     def draw_parts(source: Draws) -> Tensor:
         if style == "figures" and len(sizes) == 2:
@@ -196,7 +207,9 @@ def patterns(shape: Shape, count: int, shift: float, streams: Streams) -> tuple[
     x += displaced(prototypes, rivals, reach, draws) * overlap * strengths(0, 1).square()  # no model can undo this
     x += displaced(distractors, draws.integers(DISTRACTORS, count), sizes[0] // 2, draws) * clutter
     x += draws.normal(*x.shape) * noise
-    x /= math.sqrt(1 + overlap**2 / 5 + clutter**2 + noise**2)
+    if backdrop:
+        x += smooth_fields(draws, count, channels, sizes, 4 * scale) * backdrop
+    x /= math.sqrt(1 + overlap**2 / 5 + clutter**2 + noise**2 + backdrop**2)
     if shift:  # another sensor
         kernel = unit(moved.normal(channels, channels, *[3] * len(sizes))) / math.sqrt(channels * 3 ** len(sizes))
         x = blend(x, (F.conv2d if len(sizes) == 2 else F.conv1d)(x, kernel, padding=1), shift)
@@ -204,7 +217,7 @@ def patterns(shape: Shape, count: int, shift: float, streams: Streams) -> tuple[
     return x, which % classes
 
 
-def table(shape: Shape, count: int, shift: float, streams: Streams) -> tuple[Tensor, Tensor]:
+def table(shape: Shape, count: int, shift: float, hard: bool, streams: Streams) -> tuple[Tensor, Tensor]:
     """Columns that mix a few hidden causes, and a target that a random network makes from those."""
     world, labels, moved, draws = streams
     (columns,), outputs = shape
@@ -225,18 +238,20 @@ def table(shape: Shape, count: int, shift: float, streams: Streams) -> tuple[Ten
 
     hidden = torch.sin(bends * z @ first.T / math.sqrt(causes) + phases)
     y = blend(standardised(z @ straight.T), standardised(hidden @ last.T), curved)
+    if hard:
+        y = blend(y, draws.normal(*y.shape), UNRECORDED)
     x = blend(z[len(probe) :] @ mixing.T / math.sqrt(causes), draws.normal(count, columns), noise)
     if shift:
         x = blend(x, x @ moved.normal(columns, columns) / math.sqrt(columns), shift)
     return x, y if outputs == 1 else draws.categorical(sharpness * y)
 
 
-def sequences(shape: Shape, count: int, shift: float, streams: Streams) -> tuple[Tensor, Tensor]:
+def sequences(shape: Shape, count: int, shift: float, hard: bool, streams: Streams) -> tuple[Tensor, Tensor]:
     """Each token follows from the last one, from one further back, and from the two together."""
     world, labels, moved, draws = streams
     (context,), vocabulary = shape
     lag = world.choice(2, 2, 3, 4)
-    sharpness = world.log_uniform(2.5, 8.0)
+    sharpness = world.log_uniform(1.5, 2.5) if hard else world.log_uniform(2.5, 8.0)
     rank = world.choice(4, 8, 16)
     far, joint = world.choice(0.0, 0.5, 0.8), world.choice(0.0, 0.4, 0.7)
     meanings = world.normal(4, vocabulary, rank)

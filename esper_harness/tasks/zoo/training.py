@@ -93,13 +93,14 @@ class ZooTask(Task):
     lr: float
     steps_per_epoch: int
     fingerprint: str
+    pairs_slots: bool = field(default=False, repr=False)  # it changes nothing in the twin
 
     blueprints = IDENTITY_BLUEPRINTS
     copyable = True
 
     @property
     def slots(self) -> Any:  # type: ignore[override]
-        return hosts.block_names(self.plan.depth)
+        return hosts.slot_names(self.plan, self.pairs_slots)
 
     def kind(self, number: int) -> str:
         return f"{self.family}/{self.start}"
