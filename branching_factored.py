@@ -34,10 +34,12 @@ __all__ = ["Agent", "Args", "main"]
 MASKED_LOGIT = -1e4  # finite, so that 0 * log(0) stays 0, in half precision too
 # As shares of the episode: how late a seed may be planted, and the ages at which it may be culled.
 LAST_PLANTING, FIRST_CULL, LAST_CULL = 0.6, 0.125, 0.25
-SMALL_SHARE = 0.005  # of the host's parameters. --thrift counts doublings of a seed's size from about here
+# --thrift counts the doublings of a seed's size from about the larger of these: a share of the host, and parameters.
+SMALL_SHARE, SMALL_PARAMS = 0.001, 2000
 WORTH_TRYING = 0.7  # points
 WORST_PLANTING = -10.0  # points; a rare divergence would otherwise drown all that is known of its neighbours
 NOISE_POINTS = 3.0  # a measured gain's variance is taken to grow as this plus its expected size
+TASK_LUCK = 2.0  # the variance that a task's measured gains share, over that of each one's own noise
 MEMBERS, MEMBER_WIDTH, FIT_STEPS, FIT_RATE = 8, 32, 300, 0.02
 CLONE_BATCH_SIZE, STEPS_PER_LOG, HELD_OUT_SHARE = 256, 100, 0.05
 JITTER = 0.3  # of each feature's spread
@@ -64,8 +66,8 @@ class Args(Experiment):
     """points by which a planting's expected gain must exceed its rent"""
     cull_margin: NotNegative = 1.0
     """and by which a cull's saving must exceed its expected loss; it is wider, since a wrong cull loses much"""
-    thrift: NotNegative = field(default=0.15, kw_only=True)
-    """the least rent, whatever the prices: points for each doubling of the seeds' own size, and of the FLOPs"""
+    thrift: NotNegative = field(default=1.0, kw_only=True)
+    """the least rent, whatever the prices: points for each doubling of a seed's own size, and of the FLOPs"""
     clone_states: Count = 40_000
     """played states, each at other prices, in which the agent imitates the regression"""
     clone_steps: Count = 4000
@@ -260,14 +262,16 @@ def rents(state: State, slots: int) -> Tensor:
 def thrifty_rents(state: State, slots: int, thrift: float) -> Tensor:
     """`rents`, but none below what thrift asks. A rent is on the whole model's size, and a large host's hardly moves.
 
-    Without this, the least expected gain would buy a seed that is a hundred times as large.
+    Without this, the least expected gain would buy a seed that is a hundred times as large. A group counts as its mean
+    seed, or the rule would plant the same seeds one by one, which is slower and gains less.
     """
     table = rents(state, slots).numpy()
+    small = max(SMALL_SHARE * state.host_params, SMALL_PARAMS)
     for op, slot, blueprint in np.argwhere(np.isfinite(table)).tolist():
         offer = state.blueprints[blueprint] if op == Op.GERMINATE else own_offer(state, slot)
         assert offer is not None, "a seed that may be culled was planted from this table"
-        size = offer.params[slot] / state.host_params
-        least = thrift * (math.log2(1 + size / SMALL_SHARE) + math.log2(1 + offer.flops_share[slot]))
+        size = offer.params[slot] / (len(state.slots) - slot if offer.onward else 1)
+        least = thrift * (math.log2(1 + size / small) + math.log2(1 + offer.flops_share[slot]))
         rent = table[op, slot, blueprint]
         table[op, slot, blueprint] = max(rent, least) if op == Op.GERMINATE else min(rent, -least)
     return torch.from_numpy(table)
@@ -291,6 +295,7 @@ class Example(NamedTuple):
     inputs: Tensor  # [1, features]
     gain: float  # before rent
     weight: float
+    task: int = 0
 
 
 Examples = Mapping[int, Sequence[Example]]  # by op
@@ -317,9 +322,8 @@ def examples(spec: Spec, episodes: Sequence[Episode]) -> Iterator[tuple[int, Exa
     supposed, so that the regression learns from the real ones how much of a trace it leaves.
     """
 
-    def example(state: State, action: Action, gain: float, weight: float, supposed: bool) -> tuple[int, Example]:
-        inputs = gain_inputs(spec, encode([state], observe, spec), torch.tensor([[0, *action[:3]]]), supposed)
-        return action.op, Example(inputs, gain, weight)
+    def inputs(state: State, action: Action, supposed: bool) -> Tensor:
+        return gain_inputs(spec, encode([state], observe, spec), torch.tensor([[0, *action[:3]]]), supposed)
 
     scores = {(episode.task, moves(episode)): episode.validation_score for episode in episodes}
     for episode in filter(moves, episodes):
@@ -331,8 +335,9 @@ def examples(spec: Spec, episodes: Sequence[Episode]) -> Iterator[tuple[int, Exa
         if action.op == Op.GERMINATE:
             gain = max(gain, WORST_PLANTING)
             on_trial = [s for s in episode.states[epoch:-1] if rents(s, len(s.slots))[cull[:3]].isfinite()]
-            yield from (example(later, cull, -gain, 1 / len(on_trial), True) for later in on_trial)
-        yield example(state, action, gain, 1.0, False)
+            for later in on_trial:
+                yield Op.CULL, Example(inputs(later, cull, True), -gain, 1 / len(on_trial), episode.task)
+        yield action.op, Example(inputs(state, action, False), gain, 1.0, episode.task)
 
 
 class Ensemble(nn.Module):
@@ -353,17 +358,31 @@ class Ensemble(nn.Module):
         return ((hidden @ self.last).squeeze(2) + self.last_bias).clamp(-6, 6)
 
 
+def without_task_luck(errors: Tensor, tasks: Tensor, weights: Tensor) -> Tensor:
+    """[members, examples] errors, less most of what a task's examples share. `tasks` numbers those from 0.
+
+    Some tasks gain from any seed, for no reason that shows. That would drown what matters for a choice: the lead of
+    one action over another. This is generalised least squares, with a random effect for each task.
+    """
+    counts = torch.zeros(int(tasks.max()) + 1).index_add(0, tasks, weights)
+    means = torch.zeros(len(errors), len(counts)).index_add(1, tasks, weights * errors) / counts
+    shared = 1 - (1 + TASK_LUCK * counts).rsqrt()
+    return (errors - (shared * means)[:, tasks]) * (1 + TASK_LUCK) ** 0.25  # against the same weight decay
+
+
 def fit(data: Sequence[Example], weight_decay: float) -> Ensemble:
     """Each member weighs the examples in its own way, so that they disagree where there are few."""
     inputs = torch.cat([example.inputs for example in data])
     gains, weights = torch.tensor([(example.gain, example.weight) for example in data]).T.contiguous()
+    _, tasks = torch.tensor([example.task for example in data]).unique(return_inverse=True)
     ensemble = Ensemble(inputs)
     own_weights = weights * torch.empty(MEMBERS, len(data)).exponential_()
     optimizer = torch.optim.Adam(ensemble.parameters())
     for step in range(FIT_STEPS):
         optimizer.param_groups[0]["lr"] = FIT_RATE * (1 - step / FIT_STEPS)
         predicted = ensemble(inputs).sinh()
-        errors = (predicted - gains).square() / (NOISE_POINTS + predicted.detach().mean(0).abs())
+        noise = (NOISE_POINTS + predicted.detach().mean(0).abs()).sqrt()
+        errors = without_task_luck((predicted - gains) / noise, tasks, weights).square()
         penalty = ensemble.first.square().sum() + ensemble.last.square().sum()
         loss = ((own_weights * errors).sum() / 2 + weight_decay * penalty) / weights.sum()
         optimizer.zero_grad()

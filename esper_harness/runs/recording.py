@@ -5,7 +5,7 @@ import gzip
 import json
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
@@ -56,8 +56,14 @@ class Recording:
                 raise UserError(f"--record: {self.record} exists already; delete it, or pick another name")
 
 
+def fields_of(record: Any) -> dict[str, Any]:
+    """One level of `asdict`, which would copy every number."""
+    return {item.name: getattr(record, item.name) for item in fields(record)}
+
+
 def packed(episodes: Sequence[Episode]) -> bytes:
-    return gzip.compress("".join(json.dumps(asdict(e), separators=(",", ":")) + "\n" for e in episodes).encode())
+    lines = (json.dumps(episode, default=fields_of, separators=(",", ":")) + "\n" for episode in episodes)
+    return gzip.compress("".join(lines).encode())
 
 
 def packed_header(episodes: int, run: Run) -> bytes:

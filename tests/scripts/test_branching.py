@@ -133,6 +133,12 @@ def test_thrift_charges_for_size_where_the_prices_do_not_and_leaves_higher_rents
     assert torch.equal(branching.thrifty_rents(dear, slots, 0.5), branching.rents(dear, slots))
 
 
+def test_the_regression_minds_a_wrong_lead_within_a_task_more_than_an_error_that_the_task_shares():
+    tasks, weights = torch.tensor([0, 0, 1, 1]), torch.ones(4)
+    errors = branching.without_task_luck(torch.tensor([[1.0, 1.0, 1.0, -1.0]]), tasks, weights)[0].square()
+    assert errors[2:].sum() / errors[:2].sum() == pytest.approx(1 + 2 * branching.TASK_LUCK)
+
+
 def test_the_memory_is_silent_at_first_and_can_learn():
     states = play(plant_once)
     spec = growth_spec(states[0], observe)
