@@ -76,7 +76,7 @@ def test_alerts_wait_for_the_warm_up_follow_their_flags_and_detail_ends():
 
 
 def test_the_docs_explain_every_alert():
-    page = (ROOT / "docs/long-runs.md").read_text()
+    page = (ROOT / "docs/runs.md").read_text()
     assert all(f"| `{rule.name}` |" in page for rule in RULES)
 
 
