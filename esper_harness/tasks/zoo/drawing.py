@@ -118,8 +118,8 @@ class Zoo(Task):
             problem = replace(problem, labels=seed * new_labels, shift=shift, shift_seed=seed)
         problem = replace(problem, label_noise=draws.choice(0.0, 0.0, 0.0, 0.0, 0.1, 0.25))
         is_cheap = family.body == "mlp" and not plan.deep
-        lengths = MLP_STEPS if is_cheap else OTHER_STEPS
-        sizes = (128, 256, 512) if is_cheap else (64, 128, 128, 256)
+        lengths: tuple[int, ...] = MLP_STEPS if is_cheap else OTHER_STEPS
+        sizes: tuple[int, ...] = (128, 256, 512) if is_cheap else (64, 128, 128, 256)
         if is_large(family, plan):
             lengths = lengths[:3]
         if plan.deep:
