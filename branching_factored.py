@@ -23,8 +23,8 @@ from torch.utils.checkpoint import checkpoint
 from esper_core import BLUEPRINTS, WAIT, Action, Blueprints, Op, State, UserError, derive_seed
 from esper_harness.episodes import PADDING, AgentController, Episode, Normalizer, Obs, Pool, Spec, encode, growth_spec
 from esper_harness.episodes import saved_agent
-from esper_harness.growth import IDENTITY_BLUEPRINTS, PRICED_FEATURES, group_of, has_identity_seeds, observe, own_offer
-from esper_harness.growth import rent_of_keeping, with_onward_offers
+from esper_harness.growth import IDENTITY_BLUEPRINTS, PRICED_FEATURES, group_of, has_identity_seeds, observe
+from esper_harness.growth import rent_of_keeping, with_onward_offers, with_thrift
 from esper_harness.runs import LearningCurve, Run, cli, evaluate, experiment, read_recording, resumed_folder
 from esper_harness.runs import write_recording
 from esper_harness.tasks import Count, Experiment, NotNegative, Positive, between, flag_names, task_id
@@ -34,8 +34,6 @@ __all__ = ["Agent", "Args", "main"]
 MASKED_LOGIT = -1e4  # finite, so that 0 * log(0) stays 0, in half precision too
 # As shares of the episode: how late a seed may be planted, and the ages at which it may be culled.
 LAST_PLANTING, FIRST_CULL, LAST_CULL = 0.6, 0.125, 0.25
-# --thrift counts the doublings of a seed's size from about the larger of these: a share of the host, and parameters.
-SMALL_SHARE, SMALL_PARAMS = 0.001, 2000
 WORTH_TRYING = 0.7  # points
 WORST_PLANTING = -10.0  # points; a rare divergence would otherwise drown all that is known of its neighbours
 NOISE_POINTS = 3.0  # a measured gain's variance is taken to grow as this plus its expected size
@@ -66,8 +64,6 @@ class Args(Experiment):
     """points by which a planting's expected gain must exceed its rent"""
     cull_margin: NotNegative = 1.0
     """and by which a cull's saving must exceed its expected loss; it is wider, since a wrong cull loses much"""
-    thrift: NotNegative = field(default=1.0, kw_only=True)
-    """the least rent, whatever the prices: points for each doubling of a seed's own size, and of the FLOPs"""
     clone_states: Count = 40_000
     """played states, each at other prices, in which the agent imitates the regression"""
     clone_steps: Count = 4000
@@ -79,7 +75,7 @@ class Args(Experiment):
 
     first_flags = ("episodes", "branches")  # --help lists them first
     budget_flags = ("episodes",)  # a resumed run may raise them
-    free_flags = ("margin", "cull_margin", "thrift", "clone_states", "clone_steps", "learning_rate", "hidden_size")
+    free_flags = ("margin", "cull_margin", "clone_states", "clone_steps", "learning_rate", "hidden_size")
 
     def idle_flags(self) -> Iterator[tuple[str, str]]:
         yield from Experiment.idle_flags(self)
@@ -251,30 +247,16 @@ def rents(state: State, slots: int) -> Tensor:
         offer = state.blueprints[blueprint]
         age = state.slots[slot].age
         is_repeat = offer.onward and slot == len(state.slots) - 1  # of the offer for that slot alone
-        speaks_for_group = group_of(state, slot)[0] == slot
         if op == Op.GERMINATE and may_plant and not offer.failure_penalty and not is_repeat:
             table[op, slot, blueprint] = offer.rent_points[slot]
-        elif op == Op.CULL and FIRST_CULL <= age / state.epochs <= LAST_CULL and speaks_for_group:
+        elif op == Op.CULL and FIRST_CULL <= age / state.epochs <= LAST_CULL and group_of(state, slot)[0] == slot:
             table[op, slot, blueprint] = -rent_of_keeping(state, slot)
     return torch.from_numpy(table)
 
 
-def thrifty_rents(state: State, slots: int, thrift: float) -> Tensor:
-    """`rents`, but none below what thrift asks. A rent is on the whole model's size, and a large host's hardly moves.
-
-    Without this, the least expected gain would buy a seed that is a hundred times as large. A group counts as its mean
-    seed, or the rule would plant the same seeds one by one, which is slower and gains less.
-    """
-    table = rents(state, slots).numpy()
-    small = max(SMALL_SHARE * state.host_params, SMALL_PARAMS)
-    for op, slot, blueprint in np.argwhere(np.isfinite(table)).tolist():
-        offer = state.blueprints[blueprint] if op == Op.GERMINATE else own_offer(state, slot)
-        assert offer is not None, "a seed that may be culled was planted from this table"
-        size = offer.params[slot] / (len(state.slots) - slot if offer.onward else 1)
-        least = thrift * (math.log2(1 + size / small) + math.log2(1 + offer.flops_share[slot]))
-        rent = table[op, slot, blueprint]
-        table[op, slot, blueprint] = max(rent, least) if op == Op.GERMINATE else min(rent, -least)
-    return torch.from_numpy(table)
+def seen_rents(state: State, slots: int) -> Tensor:
+    """As the observation gives them, which has thrift where seeds can be planted together."""
+    return rents(with_thrift(state) if any(offer.onward for offer in state.blueprints) else state, slots)
 
 
 def settle(state: State) -> Action:
@@ -295,7 +277,7 @@ class Example(NamedTuple):
     inputs: Tensor  # [1, features]
     gain: float  # before rent
     weight: float
-    task: int = 0
+    task: int
 
 
 Examples = Mapping[int, Sequence[Example]]  # by op
@@ -554,7 +536,7 @@ def repriced(state: State, size_factor: float, compute_factor: float) -> State:
     )
 
 
-def draw_lessons(spec: Spec, episodes: Sequence[Episode], count: int, slots: int, thrift: float) -> Lessons:
+def draw_lessons(spec: Spec, episodes: Sequence[Episode], count: int, slots: int) -> Lessons:
     """Early states, where most is decided, are drawn most. Each price is 0, or from a third to three times its own."""
     epochs = torch.multinomial(1 / torch.arange(2, 2 + len(episodes[0].actions)), count, replacement=True)
     factors = 3 ** (2 * torch.rand(count, 2) - 1) * (torch.rand(count, 2) > 0.15)
@@ -563,7 +545,7 @@ def draw_lessons(spec: Spec, episodes: Sequence[Episode], count: int, slots: int
     for number, epoch, pair in draws:
         state = repriced(episodes[number].states[epoch], *pair)
         observations.append(encode([state], observe, spec, slots))
-        costs.append(thrifty_rents(state, slots, thrift))
+        costs.append(seen_rents(state, slots))
         defaults.append(settle(state))
     return Lessons(Obs(*map(torch.cat, zip(*observations, strict=True))), torch.stack(costs), torch.tensor(defaults))
 
@@ -609,7 +591,7 @@ class Greedy:
 
     def act(self, states: Sequence[State], memory: None) -> tuple[list[Action], None]:
         obs = encode(states, observe, self.teacher.spec)
-        costs = torch.stack([thrifty_rents(state, obs.slots.shape[1], self.args.thrift) for state in states])
+        costs = torch.stack([seen_rents(state, obs.slots.shape[1]) for state in states])
         lessons = Lessons(obs, costs, torch.tensor([settle(state) for state in states]))
         actions, _ = advise(self.teacher, lessons, self.args)
         return [Action(*row) for row in actions.tolist()], None
@@ -636,8 +618,8 @@ def clone(args: Args, teacher: Teacher, episodes: Sequence[Episode], run: Run) -
     split = tasks[int((1 - HELD_OUT_SHARE) * len(tasks))]
     seen = [e for e in episodes if e.task < split]
     unseen = [e for e in episodes if e.task >= split]
-    lessons = draw_lessons(teacher.spec, seen, args.clone_states, slots, args.thrift)
-    held_out = draw_lessons(teacher.spec, unseen, math.ceil(HELD_OUT_SHARE * args.clone_states), slots, args.thrift)
+    lessons = draw_lessons(teacher.spec, seen, args.clone_states, slots)
+    held_out = draw_lessons(teacher.spec, unseen, math.ceil(HELD_OUT_SHARE * args.clone_states), slots)
     agent = Agent(teacher.spec, args.hidden_size, lstm_layers=0)
     sizes = jitter_sizes(teacher.spec, lessons.obs)
     agent.normalizer.update(agent.normalizer.moments(lessons.obs))

@@ -29,7 +29,8 @@ from esper_core import BLENDS, BLUEPRINTS, WAIT, Action, Blueprints, Op, Place, 
 from esper_core import is_ransomware
 from esper_harness.base import read_json, write_atomic
 from esper_harness.episodes import Pool
-from esper_harness.growth import IDENTITY_BLUEPRINTS, group_of, has_identity_seeds, rent_of_keeping, with_onward_offers
+from esper_harness.growth import IDENTITY_BLUEPRINTS, group_contribution, has_identity_seeds, rent_of_keeping
+from esper_harness.growth import with_onward_offers
 from esper_harness.runs import Recording, Run, cli, evaluate, experiment, read_record, read_rows, record
 from esper_harness.tasks import ZOO_KINDS, Count, Experiment, Natural, NotNegative, Share, between, flag_names, task_id
 
@@ -435,7 +436,7 @@ class Recipes(Policy):
             if Action(Op.CULL, i) not in state.legal or slot.age < rules.get("trial_epochs", 0):
                 continue
             rent = max(rent_of_keeping(state, i), 1e-6)
-            contribution = sum(state.slots[j].contribution_points or 0.0 for j in group_of(state, i))
+            contribution = group_contribution(state, i)
             bend = state.bends[i][0]
             why = f"it contributes {contribution:+.2f} and bent the curve by {bend:+.2f}, for a rent of {rent:.2f}"
             too_little = contribution < rules.get("min_contribution", -math.inf) * rent

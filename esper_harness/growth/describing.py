@@ -167,7 +167,7 @@ class Describer:
         twin_step_flops = max(self.flops.cost({}).training, 1.0)
 
         offers = dict.fromkeys(self.blueprints, Offer())
-        for name, (seeds, params) in self.plantings(index, members).items():
+        for name, (seeds, params) in self.plantings(index).items():
             after = self.flops.cost(others | seeds)
             grown = Usage(
                 params=base.params + params,
@@ -185,15 +185,12 @@ class Describer:
             )
         return offers
 
-    def plantings(self, index: int, members: list[int]) -> dict[str, tuple[dict[int, Seed], int]]:
+    def plantings(self, index: int) -> dict[str, tuple[dict[int, Seed], int]]:
         """For each blueprint that has a place in this slot: the seeds that it would plant, and their parameters."""
         sizes = self.model.sizes[index]
         found = {name: ({index: Seed(name)}, params) for (name, blend), params in sizes.items() if blend == "linear"}
         for name, planted in self.model.onward.items():
-            by_slot = self.model.onward_sizes(index, name)
-            if len(members) > 1 and planted == self.model.slots[index].state.blueprint:
-                by_slot = {i: self.model.slots[i].state.params for i in members}
-            if by_slot:
+            if by_slot := self.model.onward_sizes(index, name):
                 found[name] = dict.fromkeys(by_slot, Seed(planted)), sum(by_slot.values())
         return found
 

@@ -141,8 +141,11 @@ class GrownModel(nn.Module):
         return next(group for group in self.groups() if slot in group)
 
     def onward_sizes(self, index: int, name: str) -> dict[int, int]:
-        """The parameters that an `Onward` offer would add in each slot, if this one were free."""
+        """The parameters that an `Onward` offer would add in each slot, if this one were free; or has added."""
         seed = self.onward[name], "linear"
+        slot = self.slots[index]
+        if slot.state.blueprint == self.onward[name] and len(group := self.group_of(slot)) > 1:
+            return {self.slots.index(member): member.state.params for member in group}
         if seed not in self.sizes[index]:
             return {}
         later = [i for i in range(index + 1, len(self.slots)) if self.slots[i].state.stage == Stage.DORMANT]

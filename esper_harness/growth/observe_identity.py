@@ -8,7 +8,7 @@ from math import asinh, inf, log, log2, tanh
 from esper_core import KINDS, BlueprintState, Stage, State, UserError
 from esper_harness.growth.features import Features
 
-__all__ = ["PRICED_FEATURES", "group_of", "own_offer", "rent_of_keeping"]
+__all__ = ["PRICED_FEATURES", "group_contribution", "group_of", "rent_of_keeping"]
 
 LAYOUTS = ("vector", "tokens", "map1d", "map2d")
 # Those that follow from the prices or from `max_growth`, and so say nothing of what a seed would gain.
@@ -33,6 +33,10 @@ def observe(state: State) -> Features:
 def group_of(state: State, slot: int) -> tuple[int, ...]:
     """The slots that were planted together with this one, or else it alone."""
     return next((group for group in state.groups if slot in group), (slot,))
+
+
+def group_contribution(state: State, slot: int) -> float:
+    return sum(state.slots[i].contribution_points or 0.0 for i in group_of(state, slot))
 
 
 def own_offer(state: State, slot: int) -> BlueprintState | None:

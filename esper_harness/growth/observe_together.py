@@ -1,18 +1,20 @@
 """What a controller sees where seeds can be planted together: all that it sees of identity seeds, and more.
 
 The further features tell groups from single seeds, and reach to the zoo's deep hosts, where the others are clamped.
+Its rents are those that thrift asks.
 """
 
-from esper_core import BlueprintState, Stage, State
+from esper_core import BlueprintState, State
 from esper_harness.growth import observe_identity
 from esper_harness.growth.features import Features
-from esper_harness.growth.observe_identity import group_of, in_points, on_log_scale
+from esper_harness.growth.observe_identity import group_contribution, group_of, in_points, on_log_scale
+from esper_harness.growth.thrift import seeds_in_offer, with_thrift
 
 __all__: list[str] = []
 
 
 def observe(state: State) -> Features:
-    seen = observe_identity.observe(state)
+    seen = observe_identity.observe(with_thrift(state))
     seen.scalars.update(global_features(state))
     for i, (slot, options) in enumerate(zip(seen.slots, seen.options, strict=True)):
         slot.update(slot_features(state, i))
@@ -34,15 +36,8 @@ def slot_features(state: State, index: int) -> dict[str, float]:
         "large_width": on_log_scale(state.places[index].width, 48, 512),
         "group_share": len(members) / len(state.slots) if len(members) > 1 else 0.0,
         "leads_group": len(members) > 1 and members[0] == index,
-        "group_contribution": in_points(sum(state.slots[i].contribution_points or 0.0 for i in members)),
+        "group_contribution": in_points(group_contribution(state, index)),
     }
-
-
-def seeds_in_offer(state: State, blueprint: BlueprintState, index: int) -> int:
-    if not (blueprint.onward and blueprint.params[index]):
-        return 1
-    later = range(index + 1, len(state.slots))
-    return 1 + sum(state.slots[i].stage == Stage.DORMANT and blueprint.params[i] > 0 for i in later)
 
 
 def offer_features(state: State, blueprint: BlueprintState, index: int) -> dict[str, float]:

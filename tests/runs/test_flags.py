@@ -26,7 +26,7 @@ MAY_BE_ZERO = {
     *("hacking_penalty", "fossil_bonus", "terminal_weight", "first_epoch", "plateau_epochs", "min_epochs_left"),
     *("max_seeds", "max_rent", "max_failure_penalty", "scale_limit", "offset_limit", "cull_loss_points"),
     *("compute_rent", "training_epochs", "min_gradient_ratio", "min_cull_age", "stage_limit_epochs", "embargo_epochs"),
-    *("margin", "cull_margin", "thrift", "eval_every", "variety_coef"),
+    *("margin", "cull_margin", "eval_every", "variety_coef"),
 }
 
 

@@ -90,7 +90,7 @@ def test_the_teacher_plants_the_seed_that_gains_while_its_rent_is_lower():
     inputs, data = branching.gain_inputs(spec, encode([state], observe, spec), choices), []
     for row, choice in zip(inputs, choices.tolist(), strict=True):
         gain = 8.0 if choice[1:] == list(good[:3]) else 0.0
-        data.append(branching.Example(row[None], gain, 1.0))
+        data.append(branching.Example(row[None], gain, 1.0, task=0))
     teacher = branching.Teacher(spec, {Op.GERMINATE: data}, 0.01)
     rent = state.blueprints[good.blueprint].rent_points[good.slot]
     for points, expected in ((4, good), (12, WAIT)):
@@ -118,19 +118,28 @@ def test_a_group_is_culled_through_its_first_slot_and_the_last_slot_is_offered_e
     assert offered[0, onward].any() and offered[-1].any() and not offered[-1, onward].any()
 
 
-def test_thrift_charges_for_size_where_the_prices_do_not_and_leaves_higher_rents_alone():
-    def plant(state):
-        return planting(state, 0, "identity.mlp_onward") if state.epoch == 1 else WAIT
+def plant_together(state):
+    return planting(state, 0, "identity.mlp_onward") if state.epoch == 1 else WAIT
 
-    states = play(plant, "--rent 0 --compute-rent 0")
-    slots = len(states[0].slots)
-    large, small = (planting(states[1], 0, f"identity.{name}")[:3] for name in ("mlp_onward", "low_rank"))
-    assert branching.rents(states[1], slots)[large] == 0
-    asked = branching.thrifty_rents(states[1], slots, 0.5)
-    assert asked[large] > asked[small] > 0
-    assert branching.thrifty_rents(states[2], slots, 0.5)[Op.CULL, 0, 0] == pytest.approx(-asked[large])
-    dear = play(plant, "--rent 50")[1]
-    assert torch.equal(branching.thrifty_rents(dear, slots, 0.5), branching.rents(dear, slots))
+
+def test_thrift_charges_for_size_and_flops_where_the_prices_do_not_and_the_agent_sees_that():
+    before, after = play(plant_together, "--rent 0 --compute-rent 0")[1:3]
+    slots = len(before.slots)
+    large, small = (planting(before, 0, f"identity.{name}") for name in ("mlp_onward", "low_rank"))
+    offer, asked = before.blueprints[large.blueprint], branching.seen_rents(before, slots)
+    assert branching.rents(before, slots)[large[:3]] == 0 < asked[small[:3]]
+    expected = math.log2(1 + offer.params[0] / slots / 4000) + math.log2(1 + offer.flops_share[0])
+    assert asked[large[:3]] == pytest.approx(expected)
+    assert observe(before).options[0][large.blueprint]["offer_rent"] == pytest.approx(math.tanh(expected / 6))
+    assert branching.seen_rents(after, slots)[Op.CULL, 0, 0] == pytest.approx(-expected)
+
+
+def test_thrift_leaves_higher_rents_alone_and_a_high_price_for_size_does_not_make_flops_free():
+    dear, free_flops = (play(plant_together, f"--rent 500 --compute-rent {price}")[1] for price in (50, 0))
+    slots, action = len(dear.slots), plant_together(dear)
+    torch.testing.assert_close(branching.seen_rents(dear, slots), branching.rents(dear, slots))
+    added = (branching.seen_rents(free_flops, slots) - branching.rents(free_flops, slots))[action[:3]]
+    assert added == pytest.approx(math.log2(1 + dear.blueprints[action.blueprint].flops_share[0]), abs=1e-3)
 
 
 def test_the_regression_minds_a_wrong_lead_within_a_task_more_than_an_error_that_the_task_shares():
