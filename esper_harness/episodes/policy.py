@@ -10,8 +10,8 @@ from esper_core import Action, Blueprints, Op, State, UserError
 from esper_harness.base.checkpoint import Checkpoint
 from esper_harness.episodes.vector import PADDING, Obs, Odds, Spec, encode, explained, growth_spec
 from esper_harness.episodes.warm_start import fitted_weights
+from esper_harness.growth import generations
 from esper_harness.growth.features import Observe
-from esper_harness.growth.generations import table_with
 from esper_harness.growth.tracing import batch_axis
 from esper_harness.tasks.settings import flag
 
@@ -121,13 +121,15 @@ class AgentController:
         self.build = build
         self.checkpoint = checkpoint
         self.observe = observe
+        if observe is generations.observe and generations.generation_of(self.blueprint_table) is generations.TOGETHER:
+            self.observe = generations.observe_as_together
         self.sample = sample
         self.generator = torch.Generator().manual_seed(0)
 
     @property
     def blueprint_table(self) -> Blueprints:
         """A `Grower` takes these blueprints, unless it is given others."""
-        return table_with(self.checkpoint["blueprints"])
+        return generations.table_with(self.checkpoint["blueprints"])
 
     @torch.no_grad()
     def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:

@@ -51,8 +51,9 @@ IDENTITY = Generation(
     most_slots=8,
     slots_at_stage_ends=False,
 )
-# With `Onward` offers one decision fills any number of slots.
-TOGETHER = replace(IDENTITY, observe=observe_together.observe, most_slots=24, pairs_slots=True)
+# With `Onward` offers one decision fills any number of slots. An even spread of 29 holds an even spread of 8, so seeds
+# that were saved with the other table still have their slots.
+TOGETHER = replace(IDENTITY, observe=observe_together.observe, most_slots=29, pairs_slots=True)
 # A table with both needs the blended seeds' gates and features.
 MIXED = replace(IDENTITY, name="mixed", rules=BLENDED.rules, observe=BLENDED.observe, op_prior=BLENDED.op_prior)
 
@@ -88,3 +89,8 @@ def has_identity_seeds(state: State) -> bool:
 def observe(state: State) -> Features:
     """The observation that goes with the state's blueprints."""
     return generation_in(state).observe(state)
+
+
+def observe_as_together(state: State) -> Features:
+    """For a controller that learned with offers to plant together, and now plays a table that may have none."""
+    return TOGETHER.observe(state) if has_identity_seeds(state) else observe(state)

@@ -31,6 +31,7 @@ from esper_harness.own_loop.anchoring import lift_anchors, set_anchor
 from esper_harness.own_loop.asking import Asker
 from esper_harness.own_loop.averages import Mirrors
 from esper_harness.own_loop.frozen_hosts import OverflowSignal, allow_backward
+from esper_harness.own_loop.old_states import migrate_version_1, predates_onward_offers, widen
 from esper_harness.own_loop.optimizer_following import OptimizerFollower, inner_optimizer
 from esper_harness.own_loop.report import write_report
 from esper_harness.own_loop.rollbacks import LoopGovernor
@@ -65,17 +66,6 @@ def keep_only_seeds(model: GrownModel) -> None:
             # A user's own blueprints may be lambdas, which would keep the model from being pickled.
             slot.blueprints = {name: KNOWN_BLUEPRINTS[name] for name in slot.blueprints.keys() & KNOWN_BLUEPRINTS}
     set_anchor(model.host)
-
-
-def migrate_version_1(saved: dict[str, Any]) -> None:
-    for slot_measurement in saved["measured"][-1]:
-        del slot_measurement[3]  # the RMS of its source
-    records = [core.from_record(slot[core.RECORD]) for slot in saved["slots"]]
-    paths = [core.Site.from_dict(record["site"]).path + "." for record in records]
-    in_snapshot = [i for i, path in enumerate(paths) if any(name.startswith(path) for name in saved["snapshot"])]
-    saved["good_seeds"] = {i: core.to_record(records[i]) for i in in_snapshot if records[i]["state"]["blueprint"]}
-    saved["plan"]["max_params"] = None
-    saved |= {"memory": None, "weights": None, "rates": [], "start_loss": saved["progress"]["losses"][0]}
 
 
 class Grower:
@@ -336,6 +326,8 @@ class Grower:
             saved = copy.deepcopy(dict(saved))
             if version == 1:
                 migrate_version_1(saved)
+                if predates_onward_offers(saved["plan"], self.plan()):
+                    widen(saved, self.plan(), self.growth.state_dict())
             for name, value in self.plan().items():
                 if saved["plan"][name] != value:
                     raise UserError(f"the saved grower has {name}={saved['plan'][name]}, and this one has {value}")
@@ -343,7 +335,7 @@ class Grower:
             self.undo.note_tensors(x for slot in self.model.slots for x in (*slot.parameters(), *slot.buffers()))
             self.growth.load_state_dict(saved)
             self.seconds, self.own_seconds = saved["seconds"]
-            *asked, self.growth.state = map(State.from_dict, json.loads(saved["states"]))
+            *asked, self.growth.state = [*map(State.from_dict, json.loads(saved["states"]))] or [self.growth.describe()]
             self.asker.replay(saved["memory"], asked if self.decides else [])
             self.mirrors.follow()
             self.saved_weights = saved["weights"]
@@ -425,8 +417,9 @@ class Grower:
     def decide(self) -> Action:
         if self.state.done or not self.decides or not self.growth.measured.finite:
             return WAIT
-        self.undo.note_attributes(self.asker)
-        return self.asker.ask(self.state)
+        with self.undo.call():
+            self.undo.note_attributes(self.asker)
+            return self.asker.ask(self.state)
 
     def step_seeds(self) -> None:
         """From the optimiser's hook, the step stands even if the epoch's end fails. That is tried again."""

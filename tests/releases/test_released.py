@@ -156,8 +156,9 @@ def test_copies_of_the_second_releases_scripts_and_examples_run():
 )
 def test_a_released_controller_acts_as_it_did(release, name):
     episodes = read_recording(release / f"actions_{name}.jsonl.gz")
+    checkpoint = V2 / "general.pt" if name == "general" else name  # another controller has that name now
     for episode in episodes:
-        controller, memory = ppo.load_controller(name), None
+        controller, memory = ppo.load_controller(checkpoint), None
         for state, action in zip(episode.states, episode.actions, strict=False):
             chosen, memory = controller.act([state], memory)
             assert chosen == [action]
