@@ -23,8 +23,8 @@ from torch.utils.checkpoint import checkpoint
 from esper_core import BLUEPRINTS, WAIT, Action, Blueprints, Op, State, UserError, derive_seed
 from esper_harness.episodes import PADDING, AgentController, Episode, Normalizer, Obs, Pool, Spec, encode, growth_spec
 from esper_harness.episodes import saved_agent
-from esper_harness.growth import IDENTITY_BLUEPRINTS, PRICED_FEATURES, group_of, has_identity_seeds, observe
-from esper_harness.growth import rent_of_keeping, with_onward_offers, with_thrift
+from esper_harness.growth import IDENTITY_BLUEPRINTS, PRICED_FEATURES, group_contribution, group_of, has_identity_seeds
+from esper_harness.growth import observe, rent_of_keeping, with_onward_offers, with_thrift
 from esper_harness.runs import LearningCurve, Run, cli, evaluate, experiment, read_recording, resumed_folder
 from esper_harness.runs import write_recording
 from esper_harness.tasks import Count, Experiment, NotNegative, Positive, between, flag_names, task_id
@@ -34,10 +34,13 @@ __all__ = ["Agent", "Args", "main"]
 MASKED_LOGIT = -1e4  # finite, so that 0 * log(0) stays 0, in half precision too
 # As shares of the episode: how late a seed may be planted, and the ages at which it may be culled.
 LAST_PLANTING, FIRST_CULL, LAST_CULL = 0.6, 0.125, 0.25
+MOSTLY_FROZEN = 0.5  # the trainable share of a host
 WORTH_TRYING = 0.7  # points
 WORST_PLANTING = -10.0  # points; a rare divergence would otherwise drown all that is known of its neighbours
+USUAL_HEADROOM = 60.0  # points
 NOISE_POINTS = 3.0  # a measured gain's variance is taken to grow as this plus its expected size
 TASK_LUCK = 2.0  # the variance that a task's measured gains share, over that of each one's own noise
+CAUTION = 0.5  # of the members' spread is taken off a gain: the best of many guesses is usually too high
 MEMBERS, MEMBER_WIDTH, FIT_STEPS, FIT_RATE = 8, 32, 300, 0.02
 CLONE_BATCH_SIZE, STEPS_PER_LOG, HELD_OUT_SHARE = 256, 100, 0.05
 JITTER = 0.3  # of each feature's spread
@@ -265,6 +268,15 @@ def settle(state: State) -> Action:
     return next(fossils, WAIT)
 
 
+def settle_soon(state: State) -> Action:
+    """In a mostly frozen host a contribution is nearly the gain, so a seed that earns its rent needs no trial."""
+    if state.trainable_share < MOSTLY_FROZEN:
+        for action in (a for a in state.legal if a.op == Op.FOSSILIZE):
+            if group_contribution(state, action.slot) > rent_of_keeping(state, action.slot):
+                return action
+    return settle(state)
+
+
 def moves(episode: Episode) -> tuple[tuple[int, Action], ...]:
     """Its plantings and culls, each after its epoch."""
     return tuple((epoch, a) for epoch, a in enumerate(episode.actions) if a.op in (Op.GERMINATE, Op.CULL))
@@ -284,7 +296,10 @@ Examples = Mapping[int, Sequence[Example]]  # by op
 
 
 def gain_inputs(spec: Spec, obs: Obs, choices: Tensor, supposed: bool = False) -> Tensor:
-    """[choices, features], from [choices, (state, op, slot, blueprint)]. Prices are left out."""
+    """[choices, features], from [choices, (state, op, slot, blueprint)]. Prices are left out.
+
+    The last is the unit of the gain. What a planting brings is in proportion to the points that are missing to 100.
+    """
     state, op, slot, blueprint = choices.T
     parts = obs.scalars[state], obs.slots[state, slot], obs.options[state, slot, blueprint]
     scalars, place, offer = (
@@ -293,7 +308,9 @@ def gain_inputs(spec: Spec, obs: Obs, choices: Tensor, supposed: bool = False) -
     # What is learned of a blueprint in one slot also tells about it in many, so the two offers share their column.
     planted = torch.tensor([spec.blueprints.index(name.removesuffix("_onward")) for name in spec.blueprints])
     seed = torch.cat([offer, F.one_hot(planted)[blueprint]], 1) * (op == Op.GERMINATE)[:, None]
-    return torch.cat([scalars, place, seed, torch.full((len(choices), 1), float(supposed))], 1)
+    headroom = 200 ** ((1 + obs.scalars[state, spec.features[0].index("headroom")]) / 2)  # from its log scale
+    unit = torch.where(op == Op.GERMINATE, headroom.clamp(max=100) / USUAL_HEADROOM, 1.0)
+    return torch.cat([scalars, place, seed, torch.full((len(choices), 1), float(supposed)), unit[:, None]], 1)
 
 
 def examples(spec: Spec, episodes: Sequence[Episode]) -> Iterator[tuple[int, Example]]:
@@ -335,9 +352,9 @@ class Ensemble(nn.Module):
         self.last_bias = nn.Parameter(torch.zeros(MEMBERS, 1))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """[members, examples]"""
+        """[members, examples], in points."""
         hidden = F.silu(((inputs - self.mean) / self.std) @ self.first + self.first_bias)
-        return ((hidden @ self.last).squeeze(2) + self.last_bias).clamp(-6, 6)
+        return ((hidden @ self.last).squeeze(2) + self.last_bias).clamp(-6, 6).sinh() * inputs[:, -1]
 
 
 def without_task_luck(errors: Tensor, tasks: Tensor, weights: Tensor) -> Tensor:
@@ -362,7 +379,7 @@ def fit(data: Sequence[Example], weight_decay: float) -> Ensemble:
     optimizer = torch.optim.Adam(ensemble.parameters())
     for step in range(FIT_STEPS):
         optimizer.param_groups[0]["lr"] = FIT_RATE * (1 - step / FIT_STEPS)
-        predicted = ensemble(inputs).sinh()
+        predicted = ensemble(inputs)
         noise = (NOISE_POINTS + predicted.detach().mean(0).abs()).sqrt()
         errors = without_task_luck((predicted - gains) / noise, tasks, weights).square()
         penalty = ensemble.first.square().sum() + ensemble.last.square().sum()
@@ -383,7 +400,7 @@ class Teacher:
 
     @torch.no_grad()
     def beliefs(self, obs: Obs, costs: Tensor) -> Tensor:
-        """[members, states, ops, slots, blueprints]: the asinh of the gain of each action that has a finite cost."""
+        """[members, states, ops, slots, blueprints]: the gain of each action that has a finite cost."""
         table = torch.zeros(MEMBERS, *costs.shape)
         choices = costs.isfinite().nonzero()
         for op, ensemble in self.ensembles.items():
@@ -440,7 +457,7 @@ class Explorer:
 
     def branch(self, trunk: Trunk, state: State) -> dict[int, Action]:
         costs = rents(state, len(state.slots))
-        beliefs = self.teacher.beliefs(encode([state], observe, self.teacher.spec), costs[None])[:, 0]
+        beliefs = self.teacher.beliefs(encode([state], observe, self.teacher.spec), costs[None])[:, 0].asinh()
         # A gain is worth knowing for other prices too, so rents count less and savings more.
         leeway = costs.abs().nan_to_num(posinf=0.0) / 2
         move = best_action((beliefs.mean(0) + self.noise / 3 * trunk.noise).sinh() - costs + leeway / 2)
@@ -546,7 +563,7 @@ def draw_lessons(spec: Spec, episodes: Sequence[Episode], count: int, slots: int
         state = repriced(episodes[number].states[epoch], *pair)
         observations.append(encode([state], observe, spec, slots))
         costs.append(seen_rents(state, slots))
-        defaults.append(settle(state))
+        defaults.append(settle_soon(state))
     return Lessons(Obs(*map(torch.cat, zip(*observations, strict=True))), torch.stack(costs), torch.tensor(defaults))
 
 
@@ -571,7 +588,8 @@ def advise(teacher: Teacher, lessons: Lessons, args: Args) -> tuple[Tensor, Tens
 
     Where room is short, it prefers a seed that leaves some for others.
     """
-    profits = teacher.beliefs(lessons.obs, lessons.costs).sinh().mean(0) - lessons.costs
+    gains = teacher.beliefs(lessons.obs, lessons.costs)
+    profits = gains.mean(0) - CAUTION * gains.std(0) - lessons.costs
     profits[:, Op.GERMINATE] -= args.margin
     profits[:, Op.CULL] -= args.cull_margin
     room_taken = lessons.obs.options[..., teacher.spec.features[2].index("offer_share_of_room")].clamp(min=0)
@@ -592,7 +610,7 @@ class Greedy:
     def act(self, states: Sequence[State], memory: None) -> tuple[list[Action], None]:
         obs = encode(states, observe, self.teacher.spec)
         costs = torch.stack([seen_rents(state, obs.slots.shape[1]) for state in states])
-        lessons = Lessons(obs, costs, torch.tensor([settle(state) for state in states]))
+        lessons = Lessons(obs, costs, torch.tensor([settle_soon(state) for state in states]))
         actions, _ = advise(self.teacher, lessons, self.args)
         return [Action(*row) for row in actions.tolist()], None
 

@@ -12,7 +12,8 @@ from esper_harness.growth.observe_identity import group_of, own_offer
 
 __all__ = ["with_thrift"]
 
-THRIFT = 1.0  # points for each doubling of a seed's size, and of the training FLOPs
+FLOPS_POINTS = 1.0  # for each doubling of the training FLOPs
+SIZE_POINTS = 0.5  # times the square of a seed's doublings: each is dearer than the last, and brings less
 # A seed's doublings count from about the larger of these: a share of the host for each slot, and parameters.
 SMALL_SHARE, SMALL_PARAMS = 0.001, 4000
 
@@ -28,8 +29,8 @@ def thrifty_offer(state: State, offer: BlueprintState) -> BlueprintState:
     rents, compute_rents = [], []
     for slot, params in enumerate(offer.params):
         doublings = log2(1 + params / seeds_in_offer(state, offer, slot) / small)
-        for_size = max(offer.rent_points[slot] - offer.compute_rent_points[slot], THRIFT * doublings)
-        for_flops = max(offer.compute_rent_points[slot], THRIFT * log2(1 + offer.flops_share[slot]))
+        for_size = max(offer.rent_points[slot] - offer.compute_rent_points[slot], SIZE_POINTS * doublings**2)
+        for_flops = max(offer.compute_rent_points[slot], FLOPS_POINTS * log2(1 + offer.flops_share[slot]))
         rents.append(for_size + for_flops)
         compute_rents.append(for_flops)
     return replace(offer, rent_points=tuple(rents), compute_rent_points=tuple(compute_rents))

@@ -1,5 +1,6 @@
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from helpers import planting, run, same, weights, words
 
 import branching_factored as branching
 import ppo_lstm_factored as ppo
-from esper_core import WAIT, Op
+from esper_core import WAIT, Action, Op
 from esper_harness.episodes.pool import Pool
 from esper_harness.episodes.vector import encode, growth_spec
 from esper_harness.growth import IDENTITY_BLUEPRINTS, with_onward_offers
@@ -84,13 +85,13 @@ def test_a_repriced_state_looks_like_one_that_was_played_at_those_prices():
 
 
 def test_the_teacher_plants_the_seed_that_gains_while_its_rent_is_lower():
-    state = play(lambda state: WAIT)[1]
+    state = replace(play(lambda state: WAIT)[1], val_accuracy=40.0)
     spec, good = growth_spec(state, observe), planting(state, 1, "identity.adapter")
     choices = branching.rents(state, len(state.slots))[None].isfinite().nonzero()
     inputs, data = branching.gain_inputs(spec, encode([state], observe, spec), choices), []
     for row, choice in zip(inputs, choices.tolist(), strict=True):
         gain = 8.0 if choice[1:] == list(good[:3]) else 0.0
-        data.append(branching.Example(row[None], gain, 1.0, task=0))
+        data += [branching.Example(row[None], gain, 1.0, task) for task in range(8)]
     teacher = branching.Teacher(spec, {Op.GERMINATE: data}, 0.01)
     rent = state.blueprints[good.blueprint].rent_points[good.slot]
     for points, expected in ((4, good), (12, WAIT)):
@@ -128,7 +129,7 @@ def test_thrift_charges_for_size_and_flops_where_the_prices_do_not_and_the_agent
     large, small = (planting(before, 0, f"identity.{name}") for name in ("mlp_onward", "low_rank"))
     offer, asked = before.blueprints[large.blueprint], branching.seen_rents(before, slots)
     assert branching.rents(before, slots)[large[:3]] == 0 < asked[small[:3]]
-    expected = math.log2(1 + offer.params[0] / slots / 4000) + math.log2(1 + offer.flops_share[0])
+    expected = math.log2(1 + offer.params[0] / slots / 4000) ** 2 / 2 + math.log2(1 + offer.flops_share[0])
     assert asked[large[:3]] == pytest.approx(expected)
     assert observe(before).options[0][large.blueprint]["offer_rent"] == pytest.approx(math.tanh(expected / 6))
     assert branching.seen_rents(after, slots)[Op.CULL, 0, 0] == pytest.approx(-expected)
@@ -140,6 +141,26 @@ def test_thrift_leaves_higher_rents_alone_and_a_high_price_for_size_does_not_mak
     torch.testing.assert_close(branching.seen_rents(dear, slots), branching.rents(dear, slots))
     added = (branching.seen_rents(free_flops, slots) - branching.rents(free_flops, slots))[action[:3]]
     assert added == pytest.approx(math.log2(1 + dear.blueprints[action.blueprint].flops_share[0]), abs=1e-3)
+
+
+def test_a_seed_that_earns_its_rent_in_a_frozen_host_is_kept_with_no_trial():
+    state = play(plant_once)[2]
+
+    def advice(trainable_share, contribution):
+        seed = replace(state.slots[0], contribution_points=contribution)
+        changes = {"slots": (seed, *state.slots[1:]), "legal": (WAIT, Action(Op.FOSSILIZE, 0))}
+        return branching.settle_soon(replace(state, trainable_share=trainable_share, **changes)).op
+
+    assert (advice(0.01, 50.0), advice(0.01, 0.0), advice(1.0, 50.0)) == (Op.FOSSILIZE, Op.WAIT, Op.WAIT)
+
+
+def test_a_plantings_gain_is_predicted_in_units_of_the_headroom():
+    state = play(plant_once)[1]
+    spec = growth_spec(state, observe)
+    obs = encode([replace(state, val_accuracy=accuracy) for accuracy in (40, 97, -300)], observe, spec)
+    choices = [[0, Op.GERMINATE, 0, 0], [1, Op.GERMINATE, 0, 0], [2, Op.GERMINATE, 0, 0], [1, Op.CULL, 0, 0]]
+    units = branching.gain_inputs(spec, obs, torch.tensor(choices))[:, -1]
+    assert units.tolist() == pytest.approx([1, 3 / 60, 100 / 60, 1], rel=1e-4)
 
 
 def test_the_regression_minds_a_wrong_lead_within_a_task_more_than_an_error_that_the_task_shares():
