@@ -68,8 +68,6 @@ class Args:
     """Tiny Shakespeare"""
     controller: str = "general"
     """a pretrained controller, a checkpoint, or a fixed plan such as late:low_rank_onward"""
-    cap: bool = True
-    """beside LoRA, it gets no more room than that takes"""
     peers: bool = True
     """also train what growth is compared with"""
     seeds: tuple[int, ...] = (1, 2, 3)
@@ -79,7 +77,7 @@ class Args:
     file: Path = Path("runs/real_models.json")
     """keeps every finished run"""
     timing: bool = False
-    """instead of the table: the CPU time of the fixed plan over LoRA's on the frozen rows, in turns at each step"""
+    """instead of the table: the CPU time of --controller and of the fixed plan over LoRA's on the frozen rows"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +90,6 @@ class Method:
     lora_by_shape: bool = False  # each of LoRA's matrices gets the rate that a seed's would
     gromo_width: int = 0  # to grow to
     controller: str = ""
-    cap: bool = False  # the controller's seeds may not outgrow LoRA
 
 
 def add_lora(row: Row, model: nn.Module) -> list[nn.Parameter]:
@@ -172,8 +169,6 @@ def grower_options(row: Row, method: Method, seed: int) -> dict[str, Any]:
         options["blueprints"] = with_onward_offers(IDENTITY_BLUEPRINTS)
     else:
         options["controller"] = load_controller(method.controller)
-    if method.cap:
-        options["max_params"] = sum(p.numel() for p in add_lora(row, row.model(row.width)))
     return options
 
 
@@ -255,15 +250,15 @@ def train(row: Row, method: Method, seed: int) -> Result:
     return metrics | {"flops": flops, "seconds": loop.seconds, "params": count_params(model)}
 
 
-def time_over_lora(row: Row, seed: int) -> float:
-    """The rates are usual ones, since they hardly change the time."""
+def times_over_lora(row: Row, controllers: Sequence[str], seed: int) -> dict[str, float]:
+    """The loops take turns at each step. The rates are usual ones, since they hardly change the time."""
     plain = Method(row.width, row.steps, lr=3e-3)
     lora = Loop(row, replace(plain, lora_lr=1e-3), seed)
-    plan = Loop(row, replace(plain, controller=TOGETHER), seed)
+    loops = {controller: Loop(row, replace(plain, controller=controller), seed) for controller in controllers}
     for number in range(row.steps):
-        lora.step(number)
-        plan.step(number)
-    return plan.seconds / lora.seconds
+        for loop in (lora, *loops.values()):
+            loop.step(number)
+    return {controller: loop.seconds / lora.seconds for controller, loop in loops.items()}
 
 
 class Comparison:
@@ -302,8 +297,7 @@ class Comparison:
             plains = self.at_best_rate(row, plains, "body_lr")
         plain = plains[0]
         twins = self.runs(row, plains)
-        cap = self.args.cap and "LoRA" in row.peers
-        grown = self.runs(row, [replace(method, controller=self.args.controller, cap=cap) for method in plains])
+        grown = self.runs(row, [replace(method, controller=self.args.controller) for method in plains])
 
         def size(width: int) -> int:
             return count_params(row.model(width))
@@ -373,9 +367,10 @@ def main(args: Args) -> None:
     rows = {name: makers[name]() for name in args.rows}  # bad data shows at once
     if args.timing:
         for name, row in rows.items():
-            if row.plan:
-                ratios = ", ".join(f"{time_over_lora(row, seed):.2f}" for seed in args.seeds)
-                print(f"{name}: the fixed plan takes {ratios} times LoRA's CPU time", flush=True)
+            for seed in args.seeds if row.plan else ():
+                ratios = times_over_lora(row, (args.controller, TOGETHER), seed)
+                found = ", ".join(f"{controller} {ratio:.2f}" for controller, ratio in ratios.items())
+                print(f"{name}, seed {seed}, CPU time over LoRA's: {found}", flush=True)
         return
     head = "Row", "Method", f"By seed ({args.split})", "Gain", "Added parameters", "FLOPs", "Seconds"
     lines: list[Sequence[str]] = [head]
