@@ -13,7 +13,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
@@ -29,23 +29,10 @@ from esper_harness.runs.evaluation import CONTROLS
 ROOT = Path(__file__).resolve().parents[1]
 PPO = "ppo_lstm_factored"
 BASELINE = "heuristic_baseline"
-BRANCHING = "branching_factored"
 SEEDS = (1, 2, 3)
 TUNED = ("lookup", "heuristic", "schedule")
-# How `general` is trained. Each baseline is tuned on as many episodes as its start and PPO take together.
-ZOO_PPO = (
-    "--no-critic --reward-mode sparse --num-envs 64 --total-timesteps 7168 --learning-rate 0.0002 --ent-coef 0 "
-    "--clip-coef 0.2 --target-kl 0.01 --update-epochs 2"
-)
-ZOO_EPISODES = 4000
-SHIPPED = {  # by study: each pretrained controller's run
-    "headline": {"fashion-mnist": "ppo/1"},
-    "zoo": {"general": "trained_ppo/101", "zoo-clone": "trained_start/1"},
-}
-SHIPPED_PARAMS = {  # by study: the runs whose params.json is kept, for --params-from
-    "headline": {f"tuned_{policy}": policy for policy in TUNED},
-    "zoo": {f"tuned_zoo_{policy}": f"trained_{policy}" for policy in TUNED[:2]},
-}
+SHIPPED = {"headline": {"fashion-mnist": "ppo/1"}}  # by study: each pretrained controller's run
+SHIPPED_PARAMS = {"headline": {f"tuned_{policy}": policy for policy in TUNED}}  # and each kept params.json
 Row = Mapping[str, str]
 
 
@@ -54,7 +41,7 @@ class Args:
     __doc__ = __doc__
 
     studies: tuple[str, ...] = ()
-    """which to run (default: all, in order); later ones use the controllers that earlier ones train"""
+    """which to run (default: all, in order)"""
     fashion_mnist: Path | None = None
     """the folder of IDX files (default: download them)"""
     cifar10: Path | None = None
@@ -72,7 +59,6 @@ class Study:
     flags: str  # of every run
     reference: str
     runs: Mapping[str, str]  # "name" or "name/seed" -> script and flags
-    training: Mapping[str, str] = field(default_factory=dict)  # likewise; these come first, and are not scored
 
 
 def data(path: Path | None) -> str:
@@ -80,27 +66,21 @@ def data(path: Path | None) -> str:
 
 
 def zoo_studies(args: Args) -> dict[str, Study]:
-    """The two on real data need its files."""
-    folder = shlex.quote(str(args.runs / "zoo"))
-    training: dict[str, str] = {}
-    runs: dict[str, str] = {}
-    for seed in SEEDS:
-        start, learned = f"trained_start/{seed}", f"trained_ppo/{100 + seed}"  # one seed would give both the same tasks
-        training |= {start: BRANCHING, learned: f"{PPO} {ZOO_PPO} --init-from {folder}/{start}"}
-        runs[f"ppo/{seed}"] = f"{PPO} --eval-only {folder}/{learned}"
+    """Of the shipped controllers, on tuning tasks. The two on real data need its files."""
+    general = {"general": f"{PPO} --eval-only general"}
+    runs = general | {"zoo-clone": f"{PPO} --eval-only zoo-clone"}
     for policy in TUNED[:2]:
-        training[f"trained_{policy}"] = f"{BASELINE} --policy {policy} --tune-episodes {ZOO_EPISODES} --num-envs 96"
-        runs[policy] = f"{BASELINE} --policy {policy} --params-from {folder}/trained_{policy}"
-    runs["everywhere"] = f"{BASELINE} --policy everywhere"
-    fresh = "--env-id zoo --eval-seed 9091 --num-envs 60"
-    training = {name: f"{words} --env-id zoo --eval-episodes 0" for name, words in training.items()}
+        params = shlex.quote(str(ROOT / f"benchmarks/results/tuned_zoo_{policy}"))
+        runs[policy] = f"{BASELINE} --policy {policy} --params-from {params}"
+    runs["everywhere"] = f"{BASELINE} --policy everywhere --blueprint identity.bypass_low_rank --at-once"
+    tuning = "--env-id zoo --eval-split tuning --eval-every 0 --num-envs 60"
     found = {
-        "zoo": Study(f"{fresh} --eval-episodes 300", "ppo", runs, training),
-        "zoo_peers": Study(f"{fresh} --eval-episodes 120 --controls", "ppo", {"ppo/1": runs["ppo/1"]}),
+        "zoo": Study(f"{tuning} --eval-episodes 120", "general", runs),
+        "zoo_peers": Study(f"{tuning} --eval-episodes 60 --controls", "general", general),
     }
     for name, path in (("zoo_fashion", args.fashion_mnist), ("zoo_cifar10", args.cifar10)):
         if path:
-            found[name] = Study(f"{fresh} {data(path)} --eval-episodes 60", "ppo", runs)
+            found[name] = Study(f"{tuning} {data(path)} --eval-episodes 60", "general", general)
     return found
 
 
@@ -118,9 +98,9 @@ def studies(args: Args) -> dict[str, Study]:
 def commands(study: Study, folder: Path) -> dict[Path, list[str]]:
     """By run folder."""
     found = {}
-    for run, words in {**study.training, **{run: f"{own} {study.flags}" for run, own in study.runs.items()}}.items():
+    for run, words in study.runs.items():
         name, _, seed = run.partition("/")
-        flags = shlex.split(f"{words} --exp-name {name} --seed {seed or 1} --resume auto")
+        flags = shlex.split(f"{words} {study.flags} --exp-name {name} --seed {seed or 1} --resume auto")
         found[folder / run] = [*flags, "--run-dir", str(folder / run)]
     return found
 
@@ -142,7 +122,7 @@ def scores_by_start(rows: Sequence[Row]) -> list[list[str]]:
     for row in rows:
         if start := row["kind"].partition("/")[2]:
             scores[row["group"]][start] += [float(row["score"])] * int(row["tasks"])
-    head = ["Controller", *(f"`{start}` ({len(tasks)})" for start, tasks in sorted(scores["ppo"].items()))]
+    head = ["Controller", *(f"`{start}` ({len(tasks)})" for start, tasks in sorted(scores["general"].items()))]
     body = [[f"`{group}`", *(f"{fmean(own[start]):+.2f}" for start in sorted(own))] for group, own in scores.items()]
     return [head, *body]
 

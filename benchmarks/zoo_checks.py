@@ -102,8 +102,8 @@ def main(args: Args) -> None:
     experiment = Experiment(env_id="zoo")
     weights = digest(find_checkpoint(args.controller).read_bytes())
     experiment.machine.claim_process()
-    setup = prepare(experiment)
     learned = load_controller(args.controller)
+    setup = prepare(experiment, learned.blueprint_table)
     known: dict[str, list[Played]] = json.loads(args.file.read_bytes()) if args.file.exists() else {}
 
     def play(name: str, count: int, prices: Prices, donors: Sequence[Played] = ()) -> list[Played]:

@@ -7,7 +7,7 @@ from torch import nn
 
 import ppo_lstm_factored as ppo
 from esper_core import Branch, Site
-from esper_harness.growth import IDENTITY_BLUEPRINTS, IdentitySeed
+from esper_harness.growth import IDENTITY_BLUEPRINTS, IdentitySeed, with_onward_offers
 from esper_harness.runs import cli
 
 
@@ -22,7 +22,7 @@ def fits(site: Site) -> bool:
 
 def main(args: ppo.Args) -> None:
     blueprints = {**IDENTITY_BLUEPRINTS, "identity.gated": Branch(gated, fits, kind="linear")}
-    ppo.main(args, blueprints, script=__file__)
+    ppo.main(args, with_onward_offers(blueprints), script=__file__)
 
 
 if __name__ == "__main__":

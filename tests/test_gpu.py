@@ -268,6 +268,16 @@ def test_a_pretrained_controller_grows_a_compiled_model(device, no_stand_in):
     assert any(slot.alpha > 0 for slot in states[-1].slots) and states[-1].val_loss < states[0].val_loss
 
 
+def test_general_adapts_a_frozen_transformer(device):
+    host, x = core.gpt_host(6, 4, (16, 16), {}).requires_grad_(False).to(device), torch.randint(4, (32, 6))
+    y = (x + 1) % 4
+    grower = Grower(host, None, [(x, y)], controller=ppo.load_controller("general"), steps=32)
+    for _ in range(32):
+        (loss := cross_entropy(host(x.to(device)), y.to(device))).backward()
+        grower.step(loss)
+    assert grower.state.done and grower.state.val_accuracy > grower.state.start_accuracy + 20
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()

@@ -12,11 +12,13 @@ from torch import nn
 
 import branching_factored as branching
 import compare_runs
+import esper_core as core
 import heuristic_baseline as baselines
 import ppo_lstm_factored as ppo
 from esper_core import Op, UserError
 from esper_harness.base.checkpoint import load_checkpoint
 from esper_harness.episodes.policy import AgentController
+from esper_harness.growth import IDENTITY_BLUEPRINTS
 from esper_harness.growth.host_calls import slots_of
 from esper_harness.growth.observe_blended import observe
 from esper_harness.own_loop.grower import Grower
@@ -125,6 +127,36 @@ def test_a_frozen_hosts_grower_goes_on_from_the_middle_of_a_version_1_state():
         (loss := nn.functional.cross_entropy(host(x), y)).backward()
         grower.step(loss)
     assert grower.state.done and grower.state.val_loss < nn.functional.cross_entropy(saved["output"], y)
+
+
+def test_a_version_1_state_goes_on_in_a_grower_that_now_has_more_slots_and_offers():
+    saved, host = torch.load(V2 / "deep_loop.pt", weights_only=True), core.gpt_host(4, 4, (8,) * 10, {})
+    x, y = saved["x"], saved["y"]
+    then = json.loads(saved["grower"]["states"])[-1]
+    seeds = {place["name"]: slot["blueprint"] for place, slot in zip(then["places"], then["slots"], strict=True)}
+    grower = Grower(host.requires_grad_(False), None, [(x, y)], None, ppo.load_controller("general"), steps=32, rent=0)
+    host.load_state_dict(saved["model"])
+    grower.load_state_dict(saved["grower"])
+    now = {place.name: slot.blueprint for place, slot in zip(grower.state.places, grower.state.slots, strict=True)}
+    planted = {name: blueprint for name, blueprint in seeds.items() if blueprint}
+    assert len(now) > len(seeds) and len(planted) == 4 and planted.items() <= now.items()
+    assert torch.allclose(host(x), saved["output"], atol=1e-5)
+    for _ in range(23):
+        (loss := nn.functional.cross_entropy(host(x).flatten(0, 1), y.flatten())).backward()
+        grower.step(loss)
+    assert grower.state.done and grower.state.val_loss < then["val_loss"]
+
+
+def test_general_picks_the_slots_that_it_picked_and_still_plays_a_table_of_single_seeds():
+    x, y = torch.randn(8, 4), torch.arange(8) % 2
+
+    def grower(**options):
+        host = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(40)), nn.Linear(4, 2))
+        return Grower(host.requires_grad_(False), None, [(x, y)], 4, ppo.load_controller("general"), **options)
+
+    singly, together = grower(blueprints=IDENTITY_BLUEPRINTS), grower()
+    assert {place.name for place in singly.state.places} < {place.name for place in together.state.places}
+    assert singly.decide() in singly.state.legal
 
 
 def test_version_3_seeds_and_a_version_2_growers_state_open():

@@ -34,10 +34,6 @@ def test_every_study_is_made_of_valid_commands(results):
             parse(importlib.import_module(script).Args, flags).check()
 
 
-def test_the_manual_trains_the_general_controller_as_the_study_does(results):
-    assert results.ZOO_PPO in " ".join((ROOT / "docs/zoo.md").read_text().replace("\\", "").split())
-
-
 def test_the_tables_in_the_docs_are_the_stored_results(results):
     expected = {}
     for name, study in results.studies(results.Args(cifar10=Path("c"), fashion_mnist=Path("f"))).items():
@@ -64,9 +60,9 @@ def test_filling_an_empty_table_keeps_the_text_after_it(results):
     assert results.with_table(page.format(""), "a", "rows\n") == page.format("rows\n")
 
 
-def test_the_demo_grows_the_model_only_where_it_is_too_simple(results, capsys):
+def test_the_demo_grows_the_model_only_where_the_data_has_changed(results, capsys):
     demo = importlib.import_module("demo")
     demo.main(demo.Args(figure=Path("demo.png")))
-    moving, still, _ = capsys.readouterr().out.split("\n\n")
-    twin, grown = map(float, re.findall(r"(?:reaches|accuracy is) (\d+\.\d+)", moving))
-    assert grown > twin + 3 and "Nothing was planted" in still and Path("demo.png").exists()
+    changed, known, _ = capsys.readouterr().out.split("\n\n")
+    grown, frozen = map(float, re.findall(r"(?:began at|accuracy is) (\d+\.\d+)", changed))
+    assert grown > frozen + 20 and "Nothing was planted" in known and Path("demo.png").exists()

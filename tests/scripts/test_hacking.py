@@ -116,10 +116,10 @@ def test_the_identity_seed_example_keeps_the_zoos_rules_and_observation(brief_zo
     flags = "--env-id zoo --init-from general --epochs 4 --num-envs 4 --total-timesteps 16 --num-workers 0 --no-cuda"
     example("custom_identity_seed.py", monkeypatch, flags, "--eval-episodes 0 --eval-every 0 --run-dir run")
     saved, general = load_checkpoint("run"), load_checkpoint("general")
-    assert saved["blueprints"] == [*general["blueprints"], "identity.gated"]
+    assert set(saved["blueprints"]) == {*general["blueprints"], "identity.gated", "identity.gated_onward"}
     assert saved["features"] == general["features"]
     assert read_record(Path("run"))["environment"]["rules"] == asdict(IDENTITY_RULES)
-    assert ppo.load_controller("run").blueprint_table == IDENTITY_BLUEPRINTS
+    assert ppo.load_controller("run").blueprint_table.keys() == set(general["blueprints"])
 
 
 @pytest.mark.parametrize("name", ["identity.gated", "cnn.gated"])
