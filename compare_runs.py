@@ -34,6 +34,7 @@ __all__ = ["Args", "main"]
 MIN_SEEDS = 3  # fewer say too little of how much one training differs from the next
 MOST_SEEDS, MOST_TASKS = 100, 10_000  # a difference that needs more is too small to matter
 MOST_CHANGED_LINES = 20  # that are shown for one file
+MOST_KINDS = 12  # of host that get a printed table each
 
 
 @dataclass(slots=True)
@@ -235,7 +236,11 @@ def overall_differences(table: Sequence[dict[str, Any]]) -> list[dict[str, Any]]
 def to_text(table: Sequence[dict[str, Any]], reference: str) -> str:
     lines = [f"Scores in points, with 95% bootstrap intervals over tasks and seeds. Differences are from: {reference}"]
     width = max(len(row["group"]) for row in table) + 2
-    for kind in dict.fromkeys(row["kind"] for row in table):
+    overall, *kinds = dict.fromkeys(row["kind"] for row in table)
+    if len(kinds) > MOST_KINDS:
+        lines.append(f"The CSV file also has the scores for each of the {len(kinds)} kinds of host.")
+        kinds = []
+    for kind in (overall, *kinds):
         rows = [row for row in table if row["kind"] == kind]
         head = f"{'score':<25}{'paired difference':<25}{'metric':>8}{'params':>11}{'train GFLOPs':>14}  by seed"
         lines += ["", f"{kind} hosts, {rows[0]['tasks']} tasks", " " * width + head]

@@ -48,6 +48,14 @@ def test_a_run_with_no_final_evaluation_shows_its_curve_beside_the_others(monkey
     assert list(drawn[0].get_xdata()) == [0, 16, 32] and drawn[1].get_linestyle() == "--"
 
 
+@pytest.mark.parametrize(("kinds", "printed"), [(3, 4), (36, 1)])
+def test_many_kinds_of_host_are_left_to_the_csv_file(kinds, printed):
+    numbers = dict.fromkeys(("score", "accuracy", "final_params", "train_flops", "inference_flops"), 1.0)
+    tasks = [{"kind": f"kind{number}"} | numbers for number in range(kinds)]
+    table = compare_runs.summarise({"a": [compare_runs.Result(Path(), {"args": {"seed": 1}}, tasks, {})]}, "a")
+    assert len(table) == kinds + 1 and compare_runs.to_text(table, "a").count(" hosts, ") == printed
+
+
 def test_the_timeline_is_of_a_task_in_which_something_was_planted():
     Path("timelines.json").write_text("[0, 1, 2]")
     tasks = [{"score": 0, "plan": ""}, {"score": 0, "plan": ""}, {"score": 5, "plan": "0:block1:cnn.norm:linear"}]
