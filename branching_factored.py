@@ -6,6 +6,7 @@ Two episodes of one task that differ only in one action, and wait ever after, sh
 known in advance, so only the gain is learned, and one measurement serves at every price.
 """
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -20,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from esper_core import BLUEPRINTS, WAIT, Action, Blueprints, Op, State, UserError, derive_seed
+from esper_core import BLUEPRINTS, WAIT, Action, Blueprints, Op, State, UserError, derive_seed, random_stream
 from esper_harness.episodes import PADDING, AgentController, Episode, Normalizer, Obs, Pool, Spec, encode, growth_spec
 from esper_harness.episodes import saved_agent
 from esper_harness.growth import IDENTITY_BLUEPRINTS, PRICED_FEATURES, group_contribution, group_of, has_identity_seeds
@@ -42,10 +43,14 @@ NOISE_POINTS = 3.0  # a measured gain's variance is taken to grow as this plus i
 TASK_LUCK = 2.0  # the variance that a task's measured gains share, over that of each one's own noise
 CAUTION = 0.5  # of the members' spread is taken off a gain: the best of many guesses is usually too high
 MEMBERS, MEMBER_WIDTH, FIT_STEPS, FIT_RATE = 8, 32, 300, 0.02
+REFIT_GROWTH = 1.15  # times as many episodes call for a new fit; the workers wait for each
 CLONE_BATCH_SIZE, STEPS_PER_LOG, HELD_OUT_SHARE = 256, 100, 0.05
 JITTER = 0.3  # of each feature's spread
 # These say whether an action is considered at all, so they must stay true.
-EXACT_FEATURES = ("progress", "early_progress", "begun", "wholly_frozen", "failures", "age", "failure_penalty")
+EXACT_FEATURES = (
+    *("progress", "early_progress", "begun", "wholly_frozen", "failures"),
+    *("age", "group_share", "leads_group", "failure_penalty"),
+)
 
 
 @dataclass(slots=True)
@@ -258,8 +263,14 @@ def rents(state: State, slots: int) -> Tensor:
 
 
 def seen_rents(state: State, slots: int) -> Tensor:
-    """As the observation gives them, which has thrift where seeds can be planted together."""
-    return rents(with_thrift(state) if any(offer.onward for offer in state.blueprints) else state, slots)
+    """As the observation gives them, which has thrift where seeds can be planted together.
+
+    Nothing joins a group in a mostly frozen host. It would add little, and triple the cost of each measurement.
+    """
+    table = rents(with_thrift(state) if any(offer.onward for offer in state.blueprints) else state, slots)
+    if state.groups and state.trainable_share < MOSTLY_FROZEN:
+        table[Op.GERMINATE] = math.inf
+    return table
 
 
 def settle(state: State) -> Action:
@@ -394,9 +405,17 @@ def fit(data: Sequence[Example], weight_decay: float) -> Ensemble:
 class Teacher:
     """One regression for plantings and one for culls. Where it has no example yet, it expects no gain."""
 
-    def __init__(self, spec: Spec, data: Examples, weight_decay: float) -> None:
+    def __init__(self, spec: Spec, data: Examples, weight_decay: float, seed: int = 0) -> None:
         self.spec = spec
-        self.ensembles = {op: fit(data[op], weight_decay) for op in sorted(data)}
+        self.data = {op: tuple(data[op]) for op in sorted(data)}
+        self.weight_decay = weight_decay
+        self.seed = seed
+
+    @functools.cached_property
+    def ensembles(self) -> dict[int, Ensemble]:
+        """Fitted at first use, so that a resumed run does not fit again for rounds that it has played."""
+        with random_stream(self.seed), torch.enable_grad():
+            return {op: fit(examples, self.weight_decay) for op, examples in self.data.items()}
 
     @torch.no_grad()
     def beliefs(self, obs: Obs, costs: Tensor) -> Tensor:
@@ -488,14 +507,17 @@ def explore(args: Args, spec: Spec, run: Run, pool: Pool, curve: LearningCurve) 
     data: dict[int, list[Example]] = defaultdict(list)
     played: list[Episode] = []
     tasks = args.num_envs // args.branches
+    next_fit = 0.0  # episodes
     for number in itertools.count():
+        if len(played) >= next_fit:
+            teacher = Teacher(spec, data, args.weight_decay, derive_seed(args.seed, number, 1))
+            next_fit = REFIT_GROWTH * len(played)
         file = round_file(run.folder, number)
         if file.exists():
             episodes = read_recording(file)
         else:
             torch.manual_seed(derive_seed(args.seed, number))
             noise = args.exploration / (1 + len(played) / args.episodes)
-            teacher = Teacher(spec, data, args.weight_decay)
             curve.follow(Greedy(teacher, args), number, args.episodes * args.epochs)
             explorer = Explorer(teacher, tasks, noise)
             # In this order a task's branches share a worker, which plays their common part once.
@@ -689,7 +711,7 @@ def main(args: Args) -> None:
         curve = LearningCurve(run, pool)
         data, episodes = explore(args, spec, run, pool, curve)
         torch.manual_seed(derive_seed(args.seed))
-        agent = clone(args, Teacher(spec, data, args.weight_decay), episodes, run)
+        agent = clone(args, Teacher(spec, data, args.weight_decay, args.seed), episodes, run)
         controller = AgentController(Agent, saved_agent(agent), observe)
         curve.add(controller, [run.step])
         run.save(saved_agent(agent))
