@@ -47,10 +47,7 @@ REFIT_GROWTH = 1.15  # times as many episodes call for a new fit; the workers wa
 CLONE_BATCH_SIZE, STEPS_PER_LOG, HELD_OUT_SHARE = 256, 100, 0.05
 JITTER = 0.3  # of each feature's spread
 # These say whether an action is considered at all, so they must stay true.
-EXACT_FEATURES = (
-    *("progress", "early_progress", "begun", "wholly_frozen", "failures"),
-    *("age", "group_share", "leads_group", "failure_penalty"),
-)
+EXACT_FEATURES = ("progress", "early_progress", "begun", "wholly_frozen", "failures", "age", "failure_penalty")
 
 
 @dataclass(slots=True)
@@ -263,14 +260,8 @@ def rents(state: State, slots: int) -> Tensor:
 
 
 def seen_rents(state: State, slots: int) -> Tensor:
-    """As the observation gives them, which has thrift where seeds can be planted together.
-
-    Nothing joins a group in a mostly frozen host. It would add little, and triple the cost of each measurement.
-    """
-    table = rents(with_thrift(state) if any(offer.onward for offer in state.blueprints) else state, slots)
-    if state.groups and state.trainable_share < MOSTLY_FROZEN:
-        table[Op.GERMINATE] = math.inf
-    return table
+    """As the observation gives them, which has thrift where seeds can be planted together."""
+    return rents(with_thrift(state) if any(offer.onward for offer in state.blueprints) else state, slots)
 
 
 def settle(state: State) -> Action:

@@ -16,6 +16,8 @@ from esper_core import Batch, Inputs, SeedSlot, UserError, evaluating, main_outp
 
 __all__: list[str] = []
 
+MOSTLY_FROZEN = 0.5  # the trainable share of a host
+
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """For [batch, classes] and for [batch, tokens, classes]."""
@@ -211,4 +213,4 @@ def trainable_share(host: nn.Module) -> float:
 
 
 def is_mostly_frozen(host: nn.Module) -> bool:
-    return trainable_share(host) < 0.5
+    return trainable_share(host) < MOSTLY_FROZEN

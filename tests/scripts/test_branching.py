@@ -143,14 +143,14 @@ def test_thrift_leaves_higher_rents_alone_and_a_high_price_for_size_does_not_mak
     assert added == pytest.approx(math.log2(1 + dear.blueprints[action.blueprint].flops_share[0]), abs=1e-3)
 
 
-def test_nothing_joins_a_group_in_a_frozen_host():
-    def may_plant(planted, trainable_share):
-        states = play(lambda state: planting(state, 1, planted) if state.epoch == 1 else WAIT, "--max-growth 100")
-        state = replace(states[2], trainable_share=trainable_share)
-        return bool(branching.seen_rents(state, len(state.slots))[Op.GERMINATE].isfinite().any())
+def test_thrift_charges_more_for_planting_beside_a_group_in_a_frozen_host_but_not_for_keeping_the_group():
+    def surcharges(planted):
+        state = play(lambda state: planting(state, 1, planted) if state.epoch == 1 else WAIT, "--max-growth 100")[2]
+        frozen, whole = (branching.seen_rents(replace(state, trainable_share=x), len(state.slots)) for x in (0.01, 1))
+        return [set((frozen - whole)[op][whole[op].isfinite()].round().tolist()) for op in (Op.GERMINATE, Op.CULL)]
 
-    assert not may_plant("identity.low_rank_onward", 0.01)
-    assert may_plant("identity.low_rank_onward", 1.0) and may_plant("identity.low_rank", 0.01)
+    assert surcharges("identity.low_rank_onward") == [{3}, {0}]
+    assert surcharges("identity.low_rank") == [{0}, {0}]
 
 
 def test_a_seed_that_earns_its_rent_in_a_frozen_host_is_kept_with_no_trial():
