@@ -23,7 +23,7 @@ from esper_core import BLUEPRINTS, Blueprints, Reward, RewardConfig, State, User
 from esper_harness.base import RunFailure, fetch, load_checkpoint, load_state_dicts, state_dicts
 from esper_harness.episodes import HEADS, PADDING, AgentController, GrowthEnvs, Normalizer, Obs, Spec, VectorEnv
 from esper_harness.episodes import action_odds, growth_spec, gumbel_noise, load_agent, saved_agent
-from esper_harness.growth import observe
+from esper_harness.growth import charging_thrift, observe
 from esper_harness.runs import LearningCurve, Recording, Run, cli, evaluate, experiment, record, resumed_checkpoint
 from esper_harness.runs import resumed_folder
 from esper_harness.tasks import MAX_STEPS_AT_ONCE, Count, Experiment, Fraction, Natural, NotNegative, Positive, Share
@@ -690,7 +690,7 @@ def main(args: Args, blueprints: Blueprints = BLUEPRINTS, reward: Reward | None 
         if args.eval_only:
             controller = load_controller(args.eval_only, args.eval_sampled)
         else:
-            reward = reward or make_reward(args.rewards, args.gamma)
+            reward = reward or charging_thrift(make_reward(args.rewards, args.gamma), args.rewards.reward_scale)
             envs = GrowthEnvs(pool, args.seed, args.num_envs, args.group_size, observe, reward)
             agent = train(args, envs, run, LearningCurve(run, pool))
             controller = AgentController(Agent, saved_agent(agent.cpu()), observe, args.eval_sampled)

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import planting, run, same, weights, words
+from helpers import curve, planting, run, same, weights, words
 
 import branching_factored as branching
 import ppo_lstm_factored as ppo
 from esper_core import WAIT, Action, Op
 from esper_harness.episodes.pool import Pool
 from esper_harness.episodes.vector import encode, growth_spec
-from esper_harness.growth import IDENTITY_BLUEPRINTS, with_onward_offers
+from esper_harness.growth import IDENTITY_BLUEPRINTS, charging_thrift, with_onward_offers
 from esper_harness.growth.generations import observe
 from esper_harness.runs.command_line import parse
 from esper_harness.runs.prepare import prepare
@@ -151,6 +151,22 @@ def test_thrift_charges_more_for_planting_beside_a_group_in_a_frozen_host_but_no
 
     assert surcharges("identity.low_rank_onward") == [{3}, {0}]
     assert surcharges("identity.low_rank") == [{0}, {0}]
+
+
+def test_a_planting_pays_the_part_of_thrift_that_its_rent_lacks_and_only_where_it_is_told_thrift():
+    before, after = play(plant_together, "--rent 0.1 --compute-rent 0.1")[1:3]
+    slots, action = len(before.slots), plant_together(before)
+    lacking = float((branching.seen_rents(before, slots) - branching.rents(before, slots))[action[:3]])
+    reward = charging_thrift(lambda *step: {"rent": -1.0}, 0.1)
+    assert lacking > 0.1 and reward(before, action, after) == pytest.approx({"rent": -1, "thrift": -lacking / 10})
+    singles = replace(before, blueprints=tuple(offer for offer in before.blueprints if not offer.onward))
+    assert reward(before, WAIT, after) == reward(singles, planting(singles, 0, "identity.mlp"), after) == {"rent": -1}
+
+
+def test_ppo_from_general_is_charged_thrift():
+    flags = "--init-from general --rent 0 --compute-rent 0 --num-envs 8 --total-timesteps 64 --eval-episodes 0"
+    run(ppo, ZOO, flags, "--host-kinds table/frozen --eval-every 0 --num-workers 0 --run-dir run", tiny=False)
+    assert max(curve("run", "reward/thrift")) < 0
 
 
 def test_a_seed_that_earns_its_rent_in_a_frozen_host_is_kept_with_no_trial():
