@@ -628,6 +628,8 @@ def train(args: Args, envs: VectorEnv, run: Run, curve: LearningCurve | None = N
     agent = make_agent(args, envs.spec)
     if args.init_from and not run.checkpoint:
         load_agent(agent, load_checkpoint(args.init_from), partial=True)
+        if args.obs_momentum == 1:
+            agent.normalizer.settle()
     learner = Learner(args, agent.to(device))
     if run.checkpoint:
         learner.resume(run.checkpoint)

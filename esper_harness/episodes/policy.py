@@ -19,11 +19,12 @@ __all__ = ["AgentController", "Normalizer", "action_odds", "gumbel_noise", "load
 
 MIN_STD = 0.2  # so that a rare one-hot feature does not dwarf the others
 CLIP = 5.0
+SETTLED_COUNT = 1e15  # observations, against which those of a run weigh nothing
 AGENT_KEYS = ("agent", "network", "features", "blueprints")
 
 
 class Normalizer(nn.Module):
-    """Running statistics of each feature, shared by all slots. Only `update` changes them."""
+    """Running statistics of each feature, shared by all slots. Only `update` moves them."""
 
     sums: Tensor
 
@@ -40,11 +41,19 @@ class Normalizer(nn.Module):
         """A `momentum` below 1 makes the statistics a moving average."""
         self.sums.mul_(momentum).add_(moments)
 
-    def forward(self, obs: Obs) -> Obs:
+    def settle(self) -> None:
+        """Features that have varied keep their mean and scale from now on. A drift would undo what was learned."""
+        _, scale = self.mean_and_scale()
+        self.sums.mul_(torch.where(scale > 0, SETTLED_COUNT / self.sums[0], 1.0))
+
+    def mean_and_scale(self) -> tuple[Tensor, Tensor]:
         mean, square = self.sums[1:] / self.sums[0].clamp(min=1e-8)
         variance = square - mean * mean
         # The weights of a feature that never varied were never trained, so on a new host it stays silent.
-        scale = (variance > 1e-10) / variance.clamp(min=MIN_STD**2).sqrt()
+        return mean, (variance > 1e-10) / variance.clamp(min=MIN_STD**2).sqrt()
+
+    def forward(self, obs: Obs) -> Obs:
+        mean, scale = self.mean_and_scale()
         parts = zip(obs[:3], mean.float().split(self.sizes), scale.float().split(self.sizes), strict=True)
         scalars, slots, options = (x.where(x == PADDING, ((x - m) * s).clamp(-CLIP, CLIP)) for x, m, s in parts)
         return Obs(scalars, slots, options, obs.legal)

@@ -77,6 +77,26 @@ def test_a_moving_average_forgets_and_a_constant_feature_stays_silent():
         assert (varied.item(), constant.item()) == pytest.approx((expected, 0), abs=0.03)
 
 
+def test_a_settled_normaliser_keeps_what_it_knew_and_still_learns_a_constant_or_new_feature():
+    def update(rows):
+        normalizer.update(normalizer.moments(flat_obs(torch.tensor(rows), 2)))
+
+    normalizer = Normalizer(flat_spec(3, 2))
+    update([[-1.0, 3, 0], [1.0, 3, 0]])
+    normalizer.sums[:, 2] = 0  # as a warm start leaves a new feature
+    normalizer.settle()
+    update([[50.0, 5, 10], [70.0, 5, 30]])
+    assert normalizer(flat_obs(torch.tensor([[2.0, 6, 40]]), 2)).scalars[0].tolist() == pytest.approx([2, 2, 2])
+
+
+@pytest.mark.parametrize(("flags", "stays"), [("", True), ("--obs-momentum 0.9", False)])
+def test_a_warm_start_sees_its_features_as_it_learned_them_unless_they_are_to_move(flags, stays):
+    start = train_on(Recall, folder="start").normalizer
+    later = train_on(Recall, "--init-from start --seed 2", flags, updates=3).normalizer
+    probe = flat_obs(torch.ones(1, 2), 2)
+    assert torch.allclose(later(probe).scalars, start(probe).scalars) == stays
+
+
 def test_gae_matches_hand_computed_values():
     rewards, values = torch.tensor([[1.0], [2.0], [3.0]]), torch.tensor([[0.5], [1.0], [1.5]])
     ended = torch.tensor([[False], [True], [False]])
