@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from esper_core import BLUEPRINTS, WAIT, Action, Blueprints, Op, State, UserError, derive_seed, random_stream
+from esper_core import BLUEPRINTS, WAIT, Action, Blueprints, Op, State, UserError, derive_seed
 from esper_harness.episodes import PADDING, AgentController, Episode, Normalizer, Obs, Pool, Spec, encode, growth_spec
 from esper_harness.episodes import saved_agent
 from esper_harness.growth import IDENTITY_BLUEPRINTS, PRICED_FEATURES, group_contribution, group_of, has_identity_seeds
@@ -405,7 +405,8 @@ class Teacher:
     @functools.cached_property
     def ensembles(self) -> dict[int, Ensemble]:
         """Fitted at first use, so that a resumed run does not fit again for rounds that it has played."""
-        with random_stream(self.seed), torch.enable_grad():
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.default_generator.manual_seed(self.seed)
             return {op: fit(examples, self.weight_decay) for op, examples in self.data.items()}
 
     @torch.no_grad()
