@@ -25,7 +25,7 @@ from esper_core import BLUEPRINTS, WAIT, Action, Blueprints, Op, State, UserErro
 from esper_harness.episodes import PADDING, AgentController, Episode, Normalizer, Obs, Pool, Spec, encode, growth_spec
 from esper_harness.episodes import saved_agent
 from esper_harness.growth import IDENTITY_BLUEPRINTS, PRICED_FEATURES, group_contribution, group_of, has_identity_seeds
-from esper_harness.growth import observe, rent_of_keeping, with_onward_offers, with_thrift
+from esper_harness.growth import has_onward_offers, observe, rent_of_keeping, with_onward_offers, with_thrift
 from esper_harness.runs import LearningCurve, Run, cli, evaluate, experiment, read_recording, resumed_folder
 from esper_harness.runs import write_recording
 from esper_harness.tasks import Count, Experiment, NotNegative, Positive, between, flag_names, task_id
@@ -261,7 +261,7 @@ def rents(state: State, slots: int) -> Tensor:
 
 def seen_rents(state: State, slots: int) -> Tensor:
     """As the observation gives them, which has thrift where seeds can be planted together."""
-    return rents(with_thrift(state) if any(offer.onward for offer in state.blueprints) else state, slots)
+    return rents(with_thrift(state) if has_onward_offers(state) else state, slots)
 
 
 def settle(state: State) -> Action:
@@ -687,8 +687,8 @@ def blueprint_table(args: Args) -> Blueprints:
         return own
     folder = resumed_folder(args)
     if folder and (file := round_file(folder, 0)).exists():
-        offers = read_recording(file)[0].states[0].blueprints
-        if not any(offer.onward for offer in offers):
+        state = read_recording(file)[0].states[0]
+        if not has_onward_offers(state):
             return IDENTITY_BLUEPRINTS
     return with_onward_offers(IDENTITY_BLUEPRINTS)
 

@@ -26,8 +26,8 @@ from esper_core import BLUEPRINTS, Blueprints, Reward, RewardConfig, State, User
 from esper_harness.base import RunFailure, fetch, load_checkpoint, load_state_dicts, state_dicts
 from esper_harness.base import gather_columns, joined, rank, world_size  # ddp
 from esper_harness.episodes import HEADS, PADDING, AgentController, GrowthEnvs, Normalizer, Obs, Spec, VectorEnv
-from esper_harness.episodes import action_odds, charging_thrift, growth_spec, gumbel_noise, load_agent, saved_agent
-from esper_harness.growth import observe
+from esper_harness.episodes import action_odds, growth_spec, gumbel_noise, load_agent, saved_agent
+from esper_harness.growth import charging_thrift, observe
 from esper_harness.runs import LearningCurve, Recording, Run, cli, evaluate, experiment, record, resumed_checkpoint
 from esper_harness.runs import resumed_folder
 from esper_harness.tasks import MAX_STEPS_AT_ONCE, Count, Experiment, Fraction, Natural, NotNegative, Positive, Share

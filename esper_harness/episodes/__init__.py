@@ -23,7 +23,6 @@ from esper_harness.episodes.vector import (
     flat_spec,
     growth_spec,
 )
-from esper_harness.growth.thrift import charging_thrift
 
 __all__ = [
     "HEADS",
@@ -39,7 +38,6 @@ __all__ = [
     "Step",
     "VectorEnv",
     "action_odds",
-    "charging_thrift",
     "encode",
     "flat_obs",
     "flat_spec",

@@ -71,7 +71,7 @@ def generation_in(state: State) -> Generation:
     """That of the table which the state was made from."""
     is_blended = [not b.branch and b.name.startswith(BLENDED_FAMILIES) for b in state.blueprints]
     if not any(is_blended):
-        return TOGETHER if any(b.onward for b in state.blueprints) else IDENTITY
+        return TOGETHER if observe_identity.has_onward_offers(state) else IDENTITY
     return BLENDED if all(is_blended) else MIXED
 
 

@@ -10,7 +10,7 @@ from math import log2
 
 from esper_core import Action, BlueprintState, Op, Reward, Stage, State
 from esper_harness.growth.host_calls import MOSTLY_FROZEN
-from esper_harness.growth.observe_identity import group_of, own_offer
+from esper_harness.growth.observe_identity import group_of, has_onward_offers, own_offer
 
 __all__ = ["charging_thrift", "with_thrift"]
 
@@ -31,7 +31,7 @@ def charging_thrift(reward: Reward, scale: float) -> Reward:
 
     def charged(before: State, action: Action, after: State) -> dict[str, float]:
         components = reward(before, action, after)
-        if action.op == Op.GERMINATE and any(offer.onward for offer in before.blueprints):
+        if action.op == Op.GERMINATE and has_onward_offers(before):
             offer = before.blueprints[action.blueprint]
             extra = thrifty_offer(before, offer).rent_points[action.slot] - offer.rent_points[action.slot]
             return components | {"thrift": -scale * extra}

@@ -10,10 +10,9 @@ from helpers import curve, planting, run, same, weights, words
 import branching_factored as branching
 import ppo_lstm_factored as ppo
 from esper_core import WAIT, Action, Op
-from esper_harness.episodes import charging_thrift
 from esper_harness.episodes.pool import Pool
 from esper_harness.episodes.vector import encode, growth_spec
-from esper_harness.growth import IDENTITY_BLUEPRINTS, with_onward_offers
+from esper_harness.growth import IDENTITY_BLUEPRINTS, charging_thrift, with_onward_offers
 from esper_harness.growth.generations import observe
 from esper_harness.runs.command_line import parse
 from esper_harness.runs.prepare import prepare
