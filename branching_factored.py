@@ -45,7 +45,15 @@ CAUTION = 0.5  # of the members' spread is taken off a gain: the best of many gu
 MEMBERS, MEMBER_WIDTH, FIT_STEPS, FIT_RATE = 8, 32, 300, 0.02
 REFIT_GROWTH = 1.15  # times as many episodes call for a new fit; the workers wait for each
 CLONE_BATCH_SIZE, STEPS_PER_LOG, HELD_OUT_SHARE = 256, 100, 0.05
+# Many tasks share each pretrained host. A regression can tell those hosts apart by their sizes, and learn each one's
+# luck by heart. That helps it to explore them and misleads it on any other, so the last fit is plainer, and sees none.
+SIZE_FEATURES = (
+    *("host_size", "large_host_size", "slots", "widest_place", "width", "large_width", "validation_labels"),
+    *("offer_size", "small_seed_size"),
+)
+LAST_FIT_DECAY = 4.0  # times --weight-decay
 JITTER = 0.3  # of each feature's spread
+SIZE_JITTER = 1.5  # so that the agent learns to do without sizes too
 # These say whether an action is considered at all, so they must stay true.
 EXACT_FEATURES = ("progress", "early_progress", "begun", "wholly_frozen", "failures", "age", "failure_penalty")
 
@@ -63,7 +71,7 @@ class Args(Experiment):
     exploration: Positive = 0.6
     """the noise on a predicted gain, in natural logarithms; it halves over the run"""
     weight_decay: Positive = 40.0
-    """of the regression, against the sum of its squared errors"""
+    """of the regression, against the sum of its squared errors; the fit that is cloned has four times as much"""
 
     margin: NotNegative = 0.3
     """points by which a planting's expected gain must exceed its rent"""
@@ -315,6 +323,12 @@ def gain_inputs(spec: Spec, obs: Obs, choices: Tensor, supposed: bool = False) -
     return torch.cat([scalars, place, seed, torch.full((len(choices), 1), float(supposed)), unit[:, None]], 1)
 
 
+def input_columns(spec: Spec, wanted: Sequence[str]) -> list[int]:
+    """Where `gain_inputs` puts these features."""
+    names = [name for names in spec.features for name in names if name not in PRICED_FEATURES]
+    return [column for column, name in enumerate(names) if name in wanted]
+
+
 def examples(spec: Spec, episodes: Sequence[Episode]) -> Iterator[tuple[int, Example]]:
     """Each episode's last move, after its op, against the episode that lacks it.
 
@@ -344,10 +358,11 @@ def examples(spec: Spec, episodes: Sequence[Episode]) -> Iterator[tuple[int, Exa
 class Ensemble(nn.Module):
     """Small networks side by side. Gains run from tenths of a point to a hundred, so each predicts their asinh."""
 
-    def __init__(self, inputs: Tensor) -> None:
+    def __init__(self, inputs: Tensor, ignored_columns: list[int]) -> None:
         super().__init__()
         self.mean = inputs.mean(0)
         self.std = inputs.std(0, correction=0).clamp(min=0.2)
+        self.std[ignored_columns] = math.inf
         self.first = nn.Parameter(0.3 * torch.randn(MEMBERS, len(self.mean), MEMBER_WIDTH) / math.sqrt(len(self.mean)))
         self.last = nn.Parameter(0.3 * torch.randn(MEMBERS, MEMBER_WIDTH, 1) / math.sqrt(MEMBER_WIDTH))
         self.first_bias = nn.Parameter(torch.zeros(MEMBERS, 1, MEMBER_WIDTH))
@@ -371,12 +386,12 @@ def without_task_luck(errors: Tensor, tasks: Tensor, weights: Tensor) -> Tensor:
     return (errors - (shared * means)[:, tasks]) * (1 + TASK_LUCK) ** 0.25  # against the same weight decay
 
 
-def fit(data: Sequence[Example], weight_decay: float) -> Ensemble:
+def fit(data: Sequence[Example], weight_decay: float, ignored_columns: list[int]) -> Ensemble:
     """Each member weighs the examples in its own way, so that they disagree where there are few."""
     inputs = torch.cat([example.inputs for example in data])
     gains, weights = torch.tensor([(example.gain, example.weight) for example in data]).T.contiguous()
     _, tasks = torch.tensor([example.task for example in data]).unique(return_inverse=True)
-    ensemble = Ensemble(inputs)
+    ensemble = Ensemble(inputs, ignored_columns)
     own_weights = weights * torch.empty(MEMBERS, len(data)).exponential_()
     optimizer = torch.optim.Adam(ensemble.parameters())
     for step in range(FIT_STEPS):
@@ -396,18 +411,21 @@ def fit(data: Sequence[Example], weight_decay: float) -> Ensemble:
 class Teacher:
     """One regression for plantings and one for culls. Where it has no example yet, it expects no gain."""
 
-    def __init__(self, spec: Spec, data: Examples, weight_decay: float, seed: int = 0) -> None:
+    def __init__(
+        self, spec: Spec, data: Examples, weight_decay: float, seed: int = 0, ignored_features: Sequence[str] = ()
+    ) -> None:
         self.spec = spec
         self.data = {op: tuple(data[op]) for op in sorted(data)}
         self.weight_decay = weight_decay
         self.seed = seed
+        self.ignored_columns = input_columns(spec, ignored_features)
 
     @functools.cached_property
     def ensembles(self) -> dict[int, Ensemble]:
         """Fitted at first use, so that a resumed run does not fit again for rounds that it has played."""
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.default_generator.manual_seed(self.seed)
-            return {op: fit(examples, self.weight_decay) for op, examples in self.data.items()}
+            return {op: fit(examples, self.weight_decay, self.ignored_columns) for op, examples in self.data.items()}
 
     @torch.no_grad()
     def beliefs(self, obs: Obs, costs: Tensor) -> Tensor:
@@ -585,7 +603,8 @@ def jitter_sizes(spec: Spec, obs: Obs) -> list[Tensor]:
     sizes = []
     for x, names in zip(obs[:3], spec.features, strict=True):
         movable = torch.tensor([name not in PRICED_FEATURES + EXACT_FEATURES for name in names])
-        sizes.append(JITTER * movable * x[x[..., 0] != PADDING].std(0, correction=0))
+        shares = torch.tensor([SIZE_JITTER if name in SIZE_FEATURES else JITTER for name in names])
+        sizes.append(shares * movable * x[x[..., 0] != PADDING].std(0, correction=0))
     return sizes
 
 
@@ -703,7 +722,8 @@ def main(args: Args) -> None:
         curve = LearningCurve(run, pool)
         data, episodes = explore(args, spec, run, pool, curve)
         torch.manual_seed(derive_seed(args.seed))
-        agent = clone(args, Teacher(spec, data, args.weight_decay, args.seed), episodes, run)
+        teacher = Teacher(spec, data, LAST_FIT_DECAY * args.weight_decay, args.seed, SIZE_FEATURES)
+        agent = clone(args, teacher, episodes, run)
         controller = AgentController(Agent, saved_agent(agent), observe)
         curve.add(controller, [run.step])
         run.save(saved_agent(agent))

@@ -101,6 +101,29 @@ def test_the_teacher_plants_the_seed_that_gains_while_its_rent_is_lower():
         assert branching.advise(teacher, lessons, branching.Args())[0].tolist() == [list(expected)]
 
 
+def test_a_teacher_that_ignores_sizes_cannot_tell_two_hosts_apart_by_them(monkeypatch):
+    monkeypatch.setattr(branching, "FIT_STEPS", 60)
+    small = play(lambda state: WAIT)[1]
+    spec, slots = growth_spec(small, observe), len(small.slots)
+    assert set(branching.SIZE_FEATURES) <= {name for names in spec.features for name in names}
+    places = tuple(replace(place, block_params=100 * place.block_params) for place in small.places)
+    large = replace(small, host_params=100 * small.host_params, places=places)
+    obs = encode([small, large], observe, spec)
+    for host in range(2):  # a block's density is no size, but here it would give the host away
+        obs.slots[host, :, spec.features[1].index("block_density")] = 0
+    action = planting(small, 0, "identity.adapter")[:3]
+    inputs = branching.gain_inputs(spec, obs, torch.tensor([[0, *action], [1, *action]]))
+    data = [branching.Example(inputs[task % 2, None], 8.0 * (task % 2), 1.0, task) for task in range(40)]
+
+    def lead_of_the_large_host(ignored):
+        teacher = branching.Teacher(spec, {Op.GERMINATE: data}, 0.01, ignored_features=ignored)
+        gains = teacher.beliefs(obs, branching.rents(small, slots).expand(2, -1, -1, -1)).mean(0)
+        return float(gains[1, *action] - gains[0, *action])
+
+    assert lead_of_the_large_host(()) > 6
+    assert lead_of_the_large_host(branching.SIZE_FEATURES) == pytest.approx(0, abs=1e-4)
+
+
 def test_only_a_frozen_host_is_grown_before_its_first_epoch_and_only_a_young_seed_is_culled():
     def epochs_with(op, states):
         return [s.epoch for s in states[:-1] if branching.rents(s, len(s.slots))[op].min() < math.inf]
