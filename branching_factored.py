@@ -54,6 +54,7 @@ SIZE_FEATURES = (
 LAST_FIT_DECAY = 4.0  # times --weight-decay
 JITTER = 0.3  # of each feature's spread
 SIZE_JITTER = 1.5  # so that the agent learns to do without sizes too
+ALL_PRICED_FEATURES = (*PRICED_FEATURES, "large_offer_rent")  # with that of a table that has onward offers
 # These say whether an action is considered at all, so they must stay true.
 EXACT_FEATURES = ("progress", "early_progress", "begun", "wholly_frozen", "failures", "age", "failure_penalty")
 
@@ -313,7 +314,7 @@ def gain_inputs(spec: Spec, obs: Obs, choices: Tensor, supposed: bool = False) -
     state, op, slot, blueprint = choices.T
     parts = obs.scalars[state], obs.slots[state, slot], obs.options[state, slot, blueprint]
     scalars, place, offer = (
-        x[:, [name not in PRICED_FEATURES for name in names]] for x, names in zip(parts, spec.features, strict=True)
+        x[:, [name not in ALL_PRICED_FEATURES for name in names]] for x, names in zip(parts, spec.features, strict=True)
     )
     # What is learned of a blueprint in one slot also tells about it in many, so the two offers share their column.
     planted = torch.tensor([spec.blueprints.index(name.removesuffix("_onward")) for name in spec.blueprints])
@@ -325,7 +326,7 @@ def gain_inputs(spec: Spec, obs: Obs, choices: Tensor, supposed: bool = False) -
 
 def input_columns(spec: Spec, wanted: Sequence[str]) -> list[int]:
     """Where `gain_inputs` puts these features."""
-    names = [name for names in spec.features for name in names if name not in PRICED_FEATURES]
+    names = [name for names in spec.features for name in names if name not in ALL_PRICED_FEATURES]
     return [column for column, name in enumerate(names) if name in wanted]
 
 
@@ -602,7 +603,7 @@ def draw_lessons(spec: Spec, episodes: Sequence[Episode], count: int, slots: int
 def jitter_sizes(spec: Spec, obs: Obs) -> list[Tensor]:
     sizes = []
     for x, names in zip(obs[:3], spec.features, strict=True):
-        movable = torch.tensor([name not in PRICED_FEATURES + EXACT_FEATURES for name in names])
+        movable = torch.tensor([name not in ALL_PRICED_FEATURES + EXACT_FEATURES for name in names])
         shares = torch.tensor([SIZE_JITTER if name in SIZE_FEATURES else JITTER for name in names])
         sizes.append(shares * movable * x[x[..., 0] != PADDING].std(0, correction=0))
     return sizes

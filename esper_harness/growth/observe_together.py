@@ -14,7 +14,8 @@ __all__: list[str] = []
 
 
 def observe(state: State) -> Features:
-    seen = observe_identity.observe(with_thrift(state))
+    state = with_thrift(state)
+    seen = observe_identity.observe(state)
     seen.scalars.update(global_features(state))
     for i, (slot, options) in enumerate(zip(seen.slots, seen.options, strict=True)):
         slot.update(slot_features(state, i))
@@ -48,4 +49,6 @@ def offer_features(state: State, blueprint: BlueprintState, index: int) -> dict[
         "offer_seeds": on_log_scale(seeds, 1, 8),
         "offer_share_of_slots": seeds / len(state.slots),
         "small_seed_size": on_log_scale(share_of_one_seed, 0.001, 0.05),
+        # `offer_rent` flattens out, so that a ruinous seed would look only a little dearer than a costly one.
+        "large_offer_rent": min(max(blueprint.rent_points[index] / 30, -1.0), 1.0),
     }

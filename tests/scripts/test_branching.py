@@ -155,6 +155,7 @@ def test_thrift_charges_for_size_and_flops_where_the_prices_do_not_and_the_agent
     expected = math.log2(1 + offer.params[0] / slots / 4000) ** 2 / 2 + math.log2(1 + offer.flops_share[0])
     assert asked[large[:3]] == pytest.approx(expected)
     assert observe(before).options[0][large.blueprint]["offer_rent"] == pytest.approx(math.tanh(expected / 6))
+    assert observe(before).options[0][large.blueprint]["large_offer_rent"] == pytest.approx(expected / 30)
     assert branching.seen_rents(after, slots)[Op.CULL, 0, 0] == pytest.approx(-expected)
 
 
