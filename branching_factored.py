@@ -24,8 +24,8 @@ from torch.utils.checkpoint import checkpoint
 from esper_core import BLUEPRINTS, WAIT, Action, Blueprints, Op, State, UserError, derive_seed
 from esper_harness.episodes import PADDING, AgentController, Episode, Normalizer, Obs, Pool, Spec, encode, growth_spec
 from esper_harness.episodes import saved_agent
-from esper_harness.growth import IDENTITY_BLUEPRINTS, PRICED_FEATURES, group_contribution, group_of, has_identity_seeds
-from esper_harness.growth import has_onward_offers, observe, rent_of_keeping, with_onward_offers, with_thrift
+from esper_harness.growth import IDENTITY_BLUEPRINTS, group_contribution, group_of, has_identity_seeds
+from esper_harness.growth import has_onward_offers, is_priced, observe, rent_of_keeping, with_onward_offers, with_thrift
 from esper_harness.runs import LearningCurve, Run, cli, evaluate, experiment, read_recording, resumed_folder
 from esper_harness.runs import write_recording
 from esper_harness.tasks import Count, Experiment, NotNegative, Positive, between, flag_names, task_id
@@ -54,7 +54,6 @@ SIZE_FEATURES = (
 LAST_FIT_DECAY = 4.0  # times --weight-decay
 JITTER = 0.3  # of each feature's spread
 SIZE_JITTER = 1.5  # so that the agent learns to do without sizes too
-ALL_PRICED_FEATURES = (*PRICED_FEATURES, "large_offer_rent")  # with that of a table that has onward offers
 # These say whether an action is considered at all, so they must stay true.
 EXACT_FEATURES = ("progress", "early_progress", "begun", "wholly_frozen", "failures", "age", "failure_penalty")
 
@@ -72,7 +71,7 @@ class Args(Experiment):
     exploration: Positive = 0.6
     """the noise on a predicted gain, in natural logarithms; it halves over the run"""
     weight_decay: Positive = 40.0
-    """of the regression, against the sum of its squared errors; the fit that is cloned has four times as much"""
+    """of the regression, against the sum of its squared errors; the fit that is cloned has more"""
 
     margin: NotNegative = 0.3
     """points by which a planting's expected gain must exceed its rent"""
@@ -306,6 +305,10 @@ class Example(NamedTuple):
 Examples = Mapping[int, Sequence[Example]]  # by op
 
 
+def unpriced(features: Sequence[str]) -> list[int]:
+    return [index for index, name in enumerate(features) if not is_priced(name)]
+
+
 def gain_inputs(spec: Spec, obs: Obs, choices: Tensor, supposed: bool = False) -> Tensor:
     """[choices, features], from [choices, (state, op, slot, blueprint)]. Prices are left out.
 
@@ -313,9 +316,7 @@ def gain_inputs(spec: Spec, obs: Obs, choices: Tensor, supposed: bool = False) -
     """
     state, op, slot, blueprint = choices.T
     parts = obs.scalars[state], obs.slots[state, slot], obs.options[state, slot, blueprint]
-    scalars, place, offer = (
-        x[:, [name not in ALL_PRICED_FEATURES for name in names]] for x, names in zip(parts, spec.features, strict=True)
-    )
+    scalars, place, offer = (x[:, unpriced(names)] for x, names in zip(parts, spec.features, strict=True))
     # What is learned of a blueprint in one slot also tells about it in many, so the two offers share their column.
     planted = torch.tensor([spec.blueprints.index(name.removesuffix("_onward")) for name in spec.blueprints])
     seed = torch.cat([offer, F.one_hot(planted)[blueprint]], 1) * (op == Op.GERMINATE)[:, None]
@@ -326,7 +327,7 @@ def gain_inputs(spec: Spec, obs: Obs, choices: Tensor, supposed: bool = False) -
 
 def input_columns(spec: Spec, wanted: Sequence[str]) -> list[int]:
     """Where `gain_inputs` puts these features."""
-    names = [name for names in spec.features for name in names if name not in ALL_PRICED_FEATURES]
+    names = [part[index] for part in spec.features for index in unpriced(part)]
     return [column for column, name in enumerate(names) if name in wanted]
 
 
@@ -603,7 +604,7 @@ def draw_lessons(spec: Spec, episodes: Sequence[Episode], count: int, slots: int
 def jitter_sizes(spec: Spec, obs: Obs) -> list[Tensor]:
     sizes = []
     for x, names in zip(obs[:3], spec.features, strict=True):
-        movable = torch.tensor([name not in ALL_PRICED_FEATURES + EXACT_FEATURES for name in names])
+        movable = torch.tensor([not is_priced(name) and name not in EXACT_FEATURES for name in names])
         shares = torch.tensor([SIZE_JITTER if name in SIZE_FEATURES else JITTER for name in names])
         sizes.append(shares * movable * x[x[..., 0] != PADDING].std(0, correction=0))
     return sizes

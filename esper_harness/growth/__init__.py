@@ -14,6 +14,7 @@ from esper_harness.growth.observe_identity import (
     has_onward_offers,
     rent_of_keeping,
 )
+from esper_harness.growth.observe_together import is_priced
 from esper_harness.growth.thrift import charging_thrift, with_thrift
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "group_of",
     "has_identity_seeds",
     "has_onward_offers",
+    "is_priced",
     "observe",
     "rent_of_keeping",
     "with_onward_offers",

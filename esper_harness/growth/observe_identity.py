@@ -12,6 +12,7 @@ __all__ = ["PRICED_FEATURES", "group_contribution", "group_of", "has_onward_offe
 
 LAYOUTS = ("vector", "tokens", "map1d", "map2d")
 # Those that follow from the prices or from `max_growth`, and so say nothing of what a seed would gain.
+# Offers to plant together bring one more, which `is_priced` knows.
 PRICED_FEATURES = (
     *("rent", "compute_rent", "charged", "room", "least_rent", "most_rent", "bypass_rent", "conv_rent"),
     *("rent_of_keeping", "offer_rent", "offer_share_of_room"),

@@ -7,10 +7,10 @@ Its rents are those that thrift asks.
 from esper_core import BlueprintState, State
 from esper_harness.growth import observe_identity
 from esper_harness.growth.features import Features
-from esper_harness.growth.observe_identity import group_contribution, group_of, in_points, on_log_scale
+from esper_harness.growth.observe_identity import PRICED_FEATURES, group_contribution, group_of, in_points, on_log_scale
 from esper_harness.growth.thrift import seeds_in_offer, with_thrift
 
-__all__: list[str] = []
+__all__ = ["is_priced"]
 
 
 def observe(state: State) -> Features:
@@ -22,6 +22,11 @@ def observe(state: State) -> Features:
         for option, blueprint in zip(options, state.blueprints, strict=True):
             option.update(offer_features(state, blueprint, i))
     return seen
+
+
+def is_priced(feature: str) -> bool:
+    """Whether it follows from the prices or from `max_growth`, in any table of identity seeds."""
+    return feature in PRICED_FEATURES or feature == "large_offer_rent"
 
 
 def global_features(state: State) -> dict[str, float]:

@@ -12,7 +12,7 @@ import ppo_lstm_factored as ppo
 from esper_core import WAIT, Action, Op
 from esper_harness.episodes.pool import Pool
 from esper_harness.episodes.vector import encode, growth_spec
-from esper_harness.growth import IDENTITY_BLUEPRINTS, charging_thrift, with_onward_offers
+from esper_harness.growth import IDENTITY_BLUEPRINTS, charging_thrift, is_priced, with_onward_offers
 from esper_harness.growth.generations import observe
 from esper_harness.runs.command_line import parse
 from esper_harness.runs.prepare import prepare
@@ -73,6 +73,17 @@ def test_settling_makes_fossils_and_changes_no_result():
     )
     assert "FOSSILIZED" in {state.slots[0].stage.name for state in settled}
     assert [state.val_loss for state in waited] == [state.val_loss for state in settled]
+
+
+def test_the_priced_features_are_those_that_change_with_the_prices_and_the_room():
+    usual, other = (play(plant_once, flags)[2] for flags in ("", "--rent 6 --compute-rent 1 --max-growth 4"))
+    spec = growth_spec(usual, observe)
+    obs = encode([usual, other], observe, spec)
+    changed = set()
+    for names, (ours, theirs) in zip(spec.features, obs[:3], strict=True):
+        changed |= {name for i, name in enumerate(names) if not torch.equal(ours[..., i], theirs[..., i])}
+    priced = {name for names in spec.features for name in names if is_priced(name)}
+    assert changed == priced - {"conv_rent"}  # a table's host is offered no convolution
 
 
 def test_a_repriced_state_looks_like_one_that_was_played_at_those_prices():
