@@ -121,6 +121,15 @@ def test_the_sets_of_tasks_share_no_problem_and_no_pretrained_host():
     assert not (train & tuning or train & test or tuning & test)
 
 
+def test_training_has_many_pretrained_hosts_and_the_other_sets_have_six_for_each_family():
+    def pretrained_hosts(task_set):
+        drawn = map(Zoo().variant, tasks(task_set, 2000))
+        return len({task.problem.world for task in drawn if task.start != "scratch"})
+
+    assert pretrained_hosts("train") > 300
+    assert pretrained_hosts("tuning") == pretrained_hosts("test") == 6 * len(FAMILIES)
+
+
 def test_prices_and_room_vary_in_training_and_are_the_flags_in_evaluation():
     made = setup("--rent 3")
     usual = core.Prices(3, 2), made.rules

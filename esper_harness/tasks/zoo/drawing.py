@@ -25,7 +25,8 @@ __all__: list[str] = []
 
 ZOO_VERSION = 2  # scores of two versions cannot be paired
 MAX_SLOTS = 8
-BASES = 6  # pretrained hosts for each family, in each set of tasks
+BASES = 6  # pretrained hosts for each family, in a cohort
+TRAINING_COHORTS = 8  # the other sets of tasks have one. With one, a controller would learn its hosts by heart
 DATA_IMAGE_SIDE = 16
 HARD_SHARE = 0.4  # of the tasks from scratch
 # Steps in an epoch. An MLP's step is the cheapest by far, and a large host takes only the first three choices.
@@ -101,8 +102,9 @@ class Zoo(Task):
         family = FAMILIES[name]
         seed = derive_seed(number, KIND)
         base_number = draws.choice(*range(BASES))
+        cohort = Draws(number, BASE).choice(*range(TRAINING_COHORTS)) if set_of(number) == "train" else 0
         # Tasks of different sets share no pretrained host.
-        base_keys = BASE, list(FAMILIES).index(name), number % 10, base_number
+        base_keys = BASE, list(FAMILIES).index(name), number % 10, cohort * BASES + base_number
         base = draws if start == "scratch" else Draws(*base_keys)
         problem = Problem(family.problem, seed if start == "scratch" else derive_seed(*base_keys))
         shape = Shape(self.data.shape, len(self.data.classes)) if self.data else problem.shape
