@@ -45,7 +45,7 @@ CAUTION = 0.5  # of the members' spread is taken off a gain: the best of many gu
 MEMBERS, MEMBER_WIDTH, FIT_STEPS, FIT_RATE = 8, 32, 300, 0.02
 REFIT_GROWTH = 1.15  # times as many episodes call for a new fit; the workers wait for each
 CLONE_BATCH_SIZE, STEPS_PER_LOG, HELD_OUT_SHARE = 256, 100, 0.05
-# Many tasks share each pretrained host. A regression can tell those hosts apart by their sizes, and learn each one's
+# Several tasks share each pretrained host. A regression can tell those hosts apart by their sizes, and learn each one's
 # luck by heart. That helps to explore them, but misleads on a real model, so the last fit is plainer and sees none.
 SIZE_FEATURES = (
     *("host_size", "large_host_size", "slots", "widest_place", "width", "large_width", "validation_labels"),
