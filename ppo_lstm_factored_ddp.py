@@ -72,7 +72,7 @@ class Args(Experiment):
     total_timesteps: Count = 30_720
     """environment steps to train for; an episode takes --epochs of them"""
     eval_only: str | None = None
-    """do not train: evaluate this checkpoint, run folder or pretrained controller (general, shapes, fashion-mnist)"""
+    """do not train: evaluate this checkpoint, run folder or shipped name (general, zoo-clone, shapes, fashion-mnist)"""
     init_from: str | None = None
     """start training from this cloned, pretrained or earlier controller"""
     eval_sampled: bool = False

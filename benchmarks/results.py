@@ -41,11 +41,11 @@ class Args:
     __doc__ = __doc__
 
     studies: tuple[str, ...] = ()
-    """which to run (default: all, in order)"""
+    """which to run (default: all that have their data, in order)"""
     fashion_mnist: Path | None = None
-    """the folder of IDX files (default: download them)"""
+    """the folder of IDX files; zoo_fashion needs it, and headline downloads them without it"""
     cifar10: Path | None = None
-    """CIFAR-10's batches or class folders (default: download it)"""
+    """CIFAR-10's batches or class folders, which zoo_cifar10 needs"""
     runs: Path = Path("runs/results")
     """where the run folders go"""
     dry_run: bool = False
@@ -178,7 +178,10 @@ def ship(name: str, folder: Path) -> None:
 def main(args: Args) -> None:
     known = studies(args)
     if unknown := set(args.studies) - known.keys():
-        raise UserError(f"--studies: there is no study {min(unknown)!r}. Choose from: {', '.join(known)}")
+        raise UserError(
+            f"--studies: {min(unknown)!r} is not one of {', '.join(known)}. "
+            "zoo_fashion needs --fashion-mnist, and zoo_cifar10 needs --cifar10"
+        )
     chosen = {name: study for name, study in known.items() if name in (args.studies or known)}
     for name, study in chosen.items():
         for folder, words in commands(study, args.runs / name).items():

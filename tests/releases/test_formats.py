@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import ROOT, SAMPLES, Garden, rows, run
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
 import branching_factored as branching
@@ -68,6 +69,12 @@ def test_a_later_versions_run_folder_export_and_recording_open(samples):
     program, x = torch.export.load(samples / "model.pt2").module(), torch.randn(3, 1, 14, 14)
     assert torch.allclose(program(x), load_grown(samples / "model.pt2").eval()(x), atol=1e-4)
     assert all(episode.states[-1].train_flops > 0 for episode in read_recording(samples / "recording.jsonl.gz"))
+
+
+def test_a_version_3_run_folder_goes_on_with_its_learning_curve():
+    shutil.copytree(V3 / "run_with_curve", "run")
+    run(ppo, "--resume run --total-timesteps 48", tiny=False)
+    assert [point.step for point in EventAccumulator("run").Reload().Scalars("eval/score")][-1] == 48
 
 
 def test_a_version_2_branching_folder_explores_further_from_its_recordings_on_todays_zoo(capsys):

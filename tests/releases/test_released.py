@@ -21,7 +21,7 @@ import ppo_lstm_factored as ppo
 from esper_harness import features, observation
 from esper_harness.runs.command_line import as_typed
 
-V1, V2 = SAMPLES / "v1", SAMPLES / "v2"
+V1, V2, V3 = (SAMPLES / f"v{version}" for version in (1, 2, 3))
 RELEASED_DEFAULTS = [as_typed(name, getattr(ppo.Args(), name)) for name in ppo.ENV_DEFAULTS["shapes"]]
 RUN_ALL = """
 import json, runpy, sys
@@ -44,7 +44,7 @@ def run_in_one_process(commands):
     return finish(start("all.py"))
 
 
-@pytest.mark.parametrize("release", [V1, V2], ids=["v1", "v2"])
+@pytest.mark.parametrize("release", [V1, V2, V3], ids=["v1", "v2", "v3"])
 def test_every_released_name_parameter_flag_and_default_is_still_offered(release):
     for name, then in stored(release / "surface.json").items():
         now = json.loads(json.dumps(describe_path(name)))
@@ -129,8 +129,9 @@ def test_copies_of_the_other_released_scripts_and_examples_run(copies):
     assert len({row["group"] for row in rows(".", "comparison.csv")}) == len(commands[-2]) - 1
 
 
-def test_copies_of_the_second_releases_scripts_and_examples_run():
-    zipfile.ZipFile(V2 / "programs.zip").extractall()
+@pytest.mark.parametrize("release", [V2, V3], ids=["v2", "v3"])
+def test_copies_of_a_later_releases_scripts_and_examples_run(release):
+    zipfile.ZipFile(release / "programs.zip").extractall()
     zoo = "--env-id zoo --host-kinds table/scratch --epochs 4 --num-envs 4 --num-workers 0 --eval-episodes 1 --no-cuda"
     zoo += " --eval-every 0"
     branching = "--hidden-size 16 --branches 2 --episodes 4 --exploration 3 --clone-states 20 --clone-steps 3"
@@ -152,11 +153,13 @@ def test_copies_of_the_second_releases_scripts_and_examples_run():
 
 
 @pytest.mark.parametrize(
-    ("release", "name"), [(V1, "shapes"), (V1, "fashion-mnist"), (V2, "general"), (V2, "zoo-clone")]
+    ("release", "name"), [(V1, "shapes"), (V1, "fashion-mnist"), (V2, "general"), (V2, "zoo-clone"), (V3, "general")]
 )
 def test_a_released_controller_acts_as_it_did(release, name):
     episodes = read_recording(release / f"actions_{name}.jsonl.gz")
-    checkpoint = V2 / "general.pt" if name == "general" else name  # another controller has that name now
+    checkpoint = (
+        V2 / "general.pt" if (release, name) == (V2, "general") else name
+    )  # another controller has that name now
     for episode in episodes:
         controller, memory = ppo.load_controller(checkpoint), None
         for state, action in zip(episode.states, episode.actions, strict=False):
@@ -166,7 +169,8 @@ def test_a_released_controller_acts_as_it_did(release, name):
 
 
 @pytest.mark.parametrize(
-    ("release", "name", "observe"), [(V1, "shapes", features.observe), (V2, "general", observation.observe)]
+    ("release", "name", "observe"),
+    [(V1, "shapes", features.observe), (V2, "general", observation.observe), (V3, "general", observation.observe)],
 )
 def test_a_released_observation_is_frozen(release, name, observe):
     seen = observe(read_recording(release / f"actions_{name}.jsonl.gz")[0].states[5])
@@ -177,8 +181,8 @@ def test_a_released_observation_is_frozen(release, name, observe):
 
 @pytest.mark.parametrize(
     ("flags", "expected"),
-    stored(V1 / "scores.json").items(),  # the second release's are of version 1 of the zoo
-    ids=["sgd", "adamw", "text"],
+    (stored(V1 / "scores.json") | stored(V3 / "scores.json")).items(),  # V2's are of version 1 of the zoo
+    ids=["sgd", "adamw", "text", "zoo"],
 )
 def test_the_released_environments_give_the_scores_that_they_gave(flags, expected, whole_shapes):
     Path("a.txt").write_text("to be or not to be, that is the question. " * 200)
