@@ -66,19 +66,21 @@ def data(path: Path | None) -> str:
 
 
 def zoo_studies(args: Args) -> dict[str, Study]:
-    """Of controllers that are already trained, on tuning tasks. The two on real data need its files."""
+    """Of controllers that are already trained. The first is on evaluation tasks, and the rest on tuning tasks."""
     general = {"general": f"{PPO} --eval-only general"}
     runs = general | {"zoo-clone": f"{PPO} --eval-only zoo-clone"}
     for name in ("branching-1", "branching-2"):
         checkpoint = shlex.quote(str(ROOT / f"benchmarks/results/{name}.pt"))
         runs[name] = f"{PPO} --eval-only {checkpoint}"
     for policy in TUNED[:2]:
-        params = shlex.quote(str(ROOT / f"benchmarks/results/tuned_zoo_{policy}"))
-        runs[policy] = f"{BASELINE} --policy {policy} --params-from {params}"
+        for name, folder in ((policy, f"tuned_zoo_{policy}"), (f"{policy}-3400", f"tuned_zoo_3400_{policy}")):
+            params = shlex.quote(str(ROOT / "benchmarks/results" / folder))
+            runs[name] = f"{BASELINE} --policy {policy} --params-from {params}"
     runs["everywhere"] = f"{BASELINE} --policy everywhere --blueprint identity.bypass_low_rank --at-once"
-    tuning = "--env-id zoo --eval-split tuning --eval-every 0 --num-envs 60"
+    zoo = "--env-id zoo --eval-every 0 --num-envs 60"
+    tuning = f"{zoo} --eval-split tuning"
     found = {
-        "zoo": Study(f"{tuning} --eval-episodes 360", "general", runs),
+        "zoo": Study(f"{zoo} --eval-seed 9091 --eval-episodes 300", "general", runs),
         "zoo_peers": Study(f"{tuning} --eval-episodes 60 --controls", "general", general),
     }
     for name, path in (("zoo_fashion", args.fashion_mnist), ("zoo_cifar10", args.cifar10)):

@@ -40,7 +40,7 @@ def test_the_tables_in_the_docs_are_the_stored_results(results):
         if (file := ROOT / f"benchmarks/results/{name}.csv").exists():
             expected |= results.tables(name, study.reference, list(csv.DictReader(file.read_text().splitlines())))
     shown = [pair for page in PAGES for pair in re.findall(r"(?s)<!-- (\w+) -->\n(.*?)<!-- end -->", page.read_text())]
-    zoo = ["zoo", "zoo_starts", "zoo_fashion", "zoo_cifar10"]
+    zoo = ["zoo", "zoo_starts", "zoo_peers_controls", "zoo_fashion", "zoo_cifar10"]
     assert [name for name, _ in shown] == [*zoo, "headline", "headline_controls"]
     assert all(table == expected[name] for name, table in shown)
 
