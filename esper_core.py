@@ -7,7 +7,6 @@ make one permanent. Metrics, contributions and rent are in points throughout; fo
 import functools
 import json
 import math
-import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.module_tracker import ModuleTracker
 
 __all__ = [
     "BLENDS", "BLUEPRINTS", "KINDS", "WAIT", "Action", "Batch", "Batches", "Blueprint", "BlueprintState", "Blueprints",
@@ -111,7 +111,7 @@ class Rules:
     stage_limit_epochs: int = 5  # a live seed that stays this long in one stage is culled; 0 sets no limit
     embargo_epochs: int = 2
     incubation_steps: int = 24  # in each epoch. Incubation has no feedback, so a seed's output grows with every step
-    cull_harmful: bool = False  # after the last epoch, remove the seeds without which the model is better
+    cull_harmful: bool = False  # after an episode, remove the seeds that make the model worse. A `Grower` never does
 
 
 @dataclass(frozen=True, slots=True)
@@ -682,6 +682,20 @@ def first_tensor(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | Non
     return None
 
 
+def spread_sample(x: Tensor, count: int) -> Tensor:
+    """Up to this many of its numbers, from all over it: enough to tell it from another tensor."""
+    step = max(1, x.numel() // count - 1) | 1  # odd, or they could all lie in one column
+    return x.detach().flatten()[::step][:count].to(torch.float32, copy=True)
+
+
+@dataclass(slots=True, weakref_slot=True)
+class OpenPass:
+    """A forward pass that activation checkpointing may repeat, from after a bypass's source."""
+
+    numbers: Tensor  # of the slot's tensor, by which a repeat is recognised
+    source: Tensor | None
+
+
 # The key of a seed's description in a state dict. A bare host's strict load prints it, so it says what to do.
 RECORD = "load_this_seed_with_esper_load_grown"
 RECORD_VERSION = 3
@@ -717,8 +731,8 @@ class SeedSlot(nn.Module):
     """
 
     centre: Tensor | None  # subtracted from a branch's input. Seeds from before record version 3 have none
-    has_new_source = False
-    open_passes: tuple[Callable[[], object], ...] = ()  # weak references, to those that have yet to go backward
+    open_passes: tuple[weakref.ref[OpenPass], ...] = ()  # each lives as long as its autograd graph
+    is_off: Callable[[], bool] | None = None  # the host's own switch, if it has one
 
     def __init__(self, site: Site, blueprints: Blueprints, rules: Rules) -> None:
         super().__init__()
@@ -757,59 +771,61 @@ class SeedSlot(nn.Module):
             self.hooks.append(source.register_forward_pre_hook(self.on_source, with_kwargs=True))
         holder.add_module(self.site.key, self.train(holder.training))
         for module in host.modules():
-            if isinstance(module, nn.TransformerEncoder):
+            if isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor:
                 module.use_nested_tensor = False  # or in eval mode it hands hooks nested tensors
+                vars(module)["used_nested_tensor"] = True
 
     def remove_from(self, host: nn.Module) -> None:
         for hook in self.hooks:
             hook.remove()
         self.hooks = []
         delattr(host.get_submodule(self.site.holder), self.site.key)
+        if not any(isinstance(module, SeedSlot) for module in host.modules()):
+            for module in host.modules():
+                if vars(module).pop("used_nested_tensor", False):
+                    vars(module)["use_nested_tensor"] = True
 
     def on_source(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
         if self.bypass and not self.muted:
             self.source = first_tensor(args, kwargs or {})
-            if not torch.compiler.is_compiling():
-                self.has_new_source = True
 
     def on_output(self, module: nn.Module, args: Any, *rest: Any) -> Any:
         kwargs, output = rest if len(rest) == 2 else ({}, *rest)  # a hook that torch has copied gets no keywords
-        if self.seed is None or self.muted:
+        if self.seed is None or self.muted or (self.is_off is not None and self.is_off()):
             return output
-        x = source = main_output(output)
-        if self.bypass and self.site.source == self.site.place.name:
-            source = first_tensor(args, kwargs)
-        elif self.bypass:
-            source = self.source
-            # In training it is kept, since activation checkpointing may run this slot again without its source.
-            if torch.compiler.is_compiling() or not (self.training or torch.is_grad_enabled()):
-                self.source = None
-        if self.source is not None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            return with_main_output(output, self.run_with_kept_source(x, self.source))
-        return with_main_output(output, self(x, source))
+        x = main_output(output)
+        if self.bypass and self.site.source != self.site.place.name:
+            return with_main_output(output, self.run_on_earlier_source(x))
+        return with_main_output(output, self(x, first_tensor(args, kwargs) if self.bypass else x))
 
-    def run_with_kept_source(self, x: Tensor, source: Tensor) -> Tensor:
-        """It is the wrong one if checkpointing repeats the slot without its source, for any pass but the latest."""
-        if not self.has_new_source and any(earlier() for earlier in self.open_passes[:-1]):
-            warnings.warn(
-                f"the bypass seed in {self.site.place.name} gets wrong gradients: activation checkpointing cuts it off "
-                "from its source, and several forward passes came before one backward. Put both in one segment",
-                stacklevel=1,
+    def run_on_earlier_source(self, x: Tensor) -> Tensor:
+        """In a training pass that has skipped the source's block, as LayerDrop does, the seed is skipped too."""
+        source = self.source
+        if torch.compiler.is_compiling() or not self.training:  # reentrant checkpointing needs it again
+            self.source = None
+        may_be_repeated = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if may_be_repeated:
+            numbers = spread_sample(x, 64)
+            earlier = [seen for reference in self.open_passes if (seen := reference())]
+            if ModuleTracker().is_bw:  # this is the repeat
+                alike = (seen.source for seen in reversed(earlier) if torch.allclose(seen.numbers, numbers, 1e-3))
+                source = next(alike, source)
+        if source is None and not self.training:
+            raise UserError(
+                f"the seed in {self.site.place.name} reads the input of {self.site.source!r}, which has not run"
             )
-        is_new, self.has_new_source = self.has_new_source, False
-        y = self(x, source)
-        if is_new and y.requires_grad:
-
-            def close(gradient: Tensor) -> None:
-                handle.remove()
-
-            handle = y.register_hook(close)  # it lives until the pass goes backward, or is dropped
-            self.open_passes = (*(earlier for earlier in self.open_passes if earlier()), weakref.ref(close))
+        y = x if source is None else self(x, source)
+        if may_be_repeated and y.grad_fn is not None:
+            this_pass = OpenPass(numbers, source)
+            y.grad_fn.metadata[self.site.key] = this_pass  # type: ignore[index]
+            self.open_passes = tuple(map(weakref.ref, [*earlier, this_pass]))
         return y
 
     def __getstate__(self) -> dict[str, Any]:
         self.hooks[:] = [hook for hook in self.hooks if hook.hooks_dict_ref() is not None]  # a layer may have gone
-        return super().__getstate__() | {"source": None, "open_passes": ()}  # neither can be copied
+        state = super().__getstate__() | {"source": None, "open_passes": (), "muted": False}
+        state.pop("is_off", None)  # whoever set it does so again, if it is copied too
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -856,13 +872,14 @@ class SeedSlot(nn.Module):
     def offers(self) -> dict[tuple[str, str], int]:
         """The parameters of each blueprint and blend that suits this place."""
         sizes = {}
+        may_mix = not self.site.masked or self.site.layout.kind == "map2d"  # a seed cannot see masks or caches
         for name, blueprint in self.blueprints.items():
             if isinstance(blueprint, Onward):
                 continue
             if isinstance(blueprint, Branch) and blueprint.fits(self.site):
                 sizes[name, "linear"] = blueprint_params(blueprint, self.site)  # the identity needs no gentler blend
             elif isinstance(blueprint, Blueprint) and name.startswith(self.site.place.family + "."):
-                for blend in BLENDS:
+                for blend in BLENDS if may_mix or blueprint.receptive_field == 1 else ():
                     gate = self.site.place.width + 1 if blend == "gated" else 0
                     sizes[name, blend] = blueprint_params(blueprint, self.site) + gate
         return sizes
@@ -1010,13 +1027,10 @@ class SeedSlot(nn.Module):
         self.group = saved.get("group")
 
     def on_load(self, holder: nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Make room for the saved seed, whose weights torch loads next. A state with no seed here removes ours."""
-        weights = dict(holder.named_parameters(prefix.removesuffix("."), recurse=False))
+        """Make room for the saved seed, whose weights torch loads next."""
         record = state_dict.pop(f"{prefix}{self.site.key}.{RECORD}", None)
         if record is not None:
-            self.become(from_record(record), next(iter(weights.values()), torch.empty(0)))
-        elif self.seed is not None and weights and weights.keys() <= state_dict.keys():  # not a load of other layers
-            self.empty(SlotState())
+            self.become(from_record(record), next(holder.parameters(recurse=False), torch.empty(0)))
         self.loaded = True
 
 

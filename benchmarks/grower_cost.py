@@ -6,7 +6,6 @@ python benchmarks/grower_cost.py --model gpt2 --frozen --large --amp --steps 500
 """
 
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
@@ -146,7 +145,6 @@ class Loop:
 
 
 def main(args: Args) -> None:
-    warnings.filterwarnings("ignore", "a copy of this model")  # the other loops' models are no moving averages
     validation, batches = random_batches(args), random_batches(args)
     methods = get_args(Method) if args.frozen else ("plain", "idle", "adapters")
     for method in methods:  # torch's lazy imports and kernels are no cost of a loop's

@@ -20,12 +20,12 @@ from typing import TYPE_CHECKING, Any
 from esper_harness import released
 
 if TYPE_CHECKING:
-    from esper_harness.own_loop import Grower, WholeSet, load_grown, save_seeds
+    from esper_harness.own_loop import Grower, WholeSet, load_grown, save_seeds, seeds_off
     from esper_harness.own_loop.lightning_callback import LightningGrower as LightningGrower
     from esper_harness.own_loop.trainer_callback import GrowerCallback as GrowerCallback
 
 # The two callbacks are public too. They are not listed, since `import *` would then need both libraries.
-__all__ = ["Grower", "WholeSet", "load_grown", "save_seeds"]
+__all__ = ["Grower", "WholeSet", "load_grown", "save_seeds", "seeds_off"]
 
 # Each is imported when it is first asked for.
 FRONT_DOOR = MappingProxyType(

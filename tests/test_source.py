@@ -28,7 +28,8 @@ def test_each_learner_has_the_same_agent(script):
 
 NO_PUBLIC_WAY = {
     "anchoring": ("_forward_hooks", "_forward_pre_hooks", "_load_state_dict_pre_hooks"),  # to list a module's hooks
-    "trainer_callback": ("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),  # to join a checkpoint
+    "trainer_callback": ("_prepare_inputs", "_get_num_items_in_batch"),  # to call a loss as Trainer does
+    "lightning_callback": ("_on_before_batch_transfer",),  # the module's hook, or the datamodule's
 }
 
 

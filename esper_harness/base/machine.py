@@ -85,14 +85,14 @@ class Machine:
 
     @contextmanager
     def full_precision(self) -> Iterator[None]:
-        """By default cuDNN rounds a float32 convolution's inputs to TF32."""
-        convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-        precision = convolutions.fp32_precision
-        convolutions.fp32_precision = "ieee"
+        """By default cuDNN rounds the float32 inputs of convolutions and recurrent layers to TF32."""
+        cudnn: Any = torch.backends.cudnn
+        earlier = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+        cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
         try:
             yield
         finally:
-            convolutions.fp32_precision = precision
+            cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = earlier
 
     def scaler(self) -> torch.amp.GradScaler:
         # Episodes are short: finding the scale from the usual 65,536 would skip a good part of one.

@@ -132,6 +132,7 @@ class AgentController:
         self.observe = observe
         if observe is generations.observe and generations.generation_of(self.blueprint_table) is generations.TOGETHER:
             self.observe = generations.observe_as_together
+        self.agents: dict[tuple[str, ...], Any] = {}
         self.sample = sample
         self.generator = torch.Generator().manual_seed(0)
 
@@ -142,15 +143,17 @@ class AgentController:
 
     @torch.no_grad()
     def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
-        if memory is None:  # only now are the host's blueprints known
+        names = tuple(blueprint.name for blueprint in states[0].blueprints)
+        if memory is None or names not in self.agents:  # the checkpoint may share the weights of an agent that learns
             with torch.random.fork_rng(devices=[]):
                 agent = self.build(growth_spec(states[0], self.observe), **self.checkpoint["network"])
             load_agent(agent, self.checkpoint)
-            memory = agent.eval(), agent.initial_memory(len(states))
-        agent, hidden = memory
+            self.agents[names] = agent.eval()
+        agent = self.agents[names]
+        hidden = agent.initial_memory(len(states)) if memory is None else memory
         obs = agent.normalizer(encode(states, self.observe, agent.spec)).apply(lambda x: x[None])
         noise = gumbel_noise(1, len(states), obs.legal, self.generator) if self.sample else None
         starts = torch.zeros(1, len(states), dtype=torch.bool)
         out = agent(obs, hidden, starts, noise=noise)
         odds = action_odds(agent, obs, hidden, starts, out.actions)
-        return explained(out.actions[0], odds, states), (agent, out.memory)
+        return explained(out.actions[0], odds, states), out.memory

@@ -15,6 +15,8 @@ import esper_core as core
 from esper_core import WAIT, Usage
 from esper_harness.base.files import cache_folder, digest, write_atomic
 from esper_harness.growth.host_calls import call_host, muting, unpack
+from esper_harness.growth.metrics import Tallies
+from esper_harness.growth.whole_set import NeedsMoreRoom
 from esper_harness.tasks.environment import Environment, Setup
 
 __all__: list[str] = []
@@ -40,15 +42,19 @@ def held_out(env: Environment, split: str) -> tuple[float, float, dict[str, floa
     """The metric, the loss and each image class's accuracy. In float32, so that an export gives the same figure."""
     objective = env.growth.objective
     classes = env.task.reported_classes()
-    tallies, answers = [], []
+    tallies = Tallies(objective)
+    answers = []
     with env.on_device(), core.evaluating(env.host), core.random_stream(0, env.device), env.machine.full_precision():
         for batch in env.setup.batches(env.number, split):
             inputs, labels = unpack(batch, env.device)
             output = call_host(env.host, inputs)
-            tallies.append(objective.tally(output, labels))
+            tallies.add(output, labels)
             if classes:
                 answers.append(torch.stack([labels, output.argmax(-1) == labels]))
-        tally = torch.stack(tallies).cpu().double().sum(0).tolist()
+        try:
+            tally = tallies.rows().cpu().double().sum(0).tolist()
+        except NeedsMoreRoom:
+            return held_out(env, split)
         by_class = {}
         if classes:
             labels, hits = torch.cat(answers, 1).cpu()

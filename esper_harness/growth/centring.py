@@ -7,6 +7,8 @@ rule for its rates suits any host.
 
 import functools
 import itertools
+import math
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -17,13 +19,17 @@ from torch import Tensor, nn
 
 import esper_core as core
 from esper_core import SeedSlot
+from esper_harness.growth.flops import backward_only_to
 from esper_harness.growth.grown_model import GrownModel
-from esper_harness.growth.host_calls import call_host, map_tensors, muting, unpack, without_cudnn
+from esper_harness.growth.host_calls import all_tensors, call_host, has_rows, map_tensors, muting, unpack, without_cudnn
 
 __all__: list[str] = []
 
 MIN_ROWS = 32  # samples, or positions of them, that each mean needs
 MAX_BATCHES = 32
+ENOUGH_SAMPLES = 32  # of a batch, where its tensors in all the slots have more than `FEW_NUMBERS`
+FEW_NUMBERS = 1 << 20
+MAX_NUMBERS = 16 << 20
 SEQUENCES = ("tokens", "map1d")  # the layouts that may be padded
 
 
@@ -35,8 +41,11 @@ class Seen(NamedTuple):
     probe: Tensor | None  # zeros that were added to a sequence, to catch its gradient
 
 
-def look(model: GrownModel, slots: Sequence[SeedSlot], inputs: core.Inputs) -> tuple[Any, dict[SeedSlot, Seen]]:
-    """The host's output, and what each slot saw that the pass reached. No gradient goes to any weight."""
+def look(
+    model: GrownModel, slots: Sequence[SeedSlot], batch: core.Batch, loss: core.LossFunction
+) -> dict[SeedSlot, Seen]:
+    """What each slot saw that a pass reached. No gradient goes to anything but the probes."""
+    inputs, labels = map_tensors(usable_by_autograd, unpack(batch, model.device))
     sources: dict[SeedSlot, Tensor] = {}
     seen: dict[SeedSlot, Seen] = {}
 
@@ -47,9 +56,10 @@ def look(model: GrownModel, slots: Sequence[SeedSlot], inputs: core.Inputs) -> t
 
     def at_slot(slot: SeedSlot, module: nn.Module, args: Any, output: Any) -> Any:
         x = core.main_output(output)
-        target = slot.site.layout.to_grid(x.detach().clone())
         probe = torch.zeros_like(x, requires_grad=True) if slot.site.layout.kind in SEQUENCES else None
-        seen[slot] = Seen(sources.get(slot, target), target, probe)
+        if slot not in seen:  # activation checkpointing may run it again
+            target = slot.site.layout.to_grid(x.detach().clone())
+            seen[slot] = Seen(sources.get(slot, target), target, probe)
         return output if probe is None else core.with_main_output(output, x + probe)
 
     with ExitStack() as hooks, muting(slots), weights_held(model.host):
@@ -60,7 +70,11 @@ def look(model: GrownModel, slots: Sequence[SeedSlot], inputs: core.Inputs) -> t
                 source = model.host.get_submodule(slot.site.source or "")
                 hook = functools.partial(at_source, slot)
                 hooks.enter_context(source.register_forward_pre_hook(hook, with_kwargs=True))
-        return call_host(model.host, inputs), seen
+        output = call_host(model.host, inputs)
+        probes = {own.probe for own in seen.values() if own.probe is not None}
+        if probes and (value := loss(output, labels).float().mean()).requires_grad:
+            backward_only_to(probes, [value])
+    return seen
 
 
 @contextmanager
@@ -94,6 +108,15 @@ def usable_by_autograd(x: Tensor) -> Tensor:
     return x.clone() if x.is_inference() else x
 
 
+def cut_down(batches: core.Batches, slots: Sequence[SeedSlot]) -> Iterator[core.Batch]:
+    """Few enough rows of each batch that all the slots' tensors can be kept."""
+    numbers = sum(slot.site.layout.width * math.prod(slot.site.layout.positions) for slot in slots)
+    most = max(2, FEW_NUMBERS // numbers, min(ENOUGH_SAMPLES, MAX_NUMBERS // numbers))
+    for batch in batches:
+        stride = math.ceil(len(all_tensors(batch)[0]) / most) if has_rows(batch) else 1
+        yield map_tensors(operator.itemgetter(slice(None, None, stride)), batch) if stride > 1 else batch
+
+
 def sample_moments(
     model: GrownModel, slots: Sequence[SeedSlot], batches: core.Batches, loss: core.LossFunction
 ) -> list[Tensor]:
@@ -101,12 +124,7 @@ def sample_moments(
     widths = [layout.width for slot in slots for layout in (slot.site.read_layout(slot.bypass), slot.site.layout)]
     sums = [torch.zeros(3, width, dtype=torch.float64) for width in widths]
     for batch in itertools.islice(batches, MAX_BATCHES):
-        inputs, labels = map_tensors(usable_by_autograd, unpack(batch, model.device))
-        output, seen = look(model, slots, inputs)
-        if any(own.probe is not None for own in seen.values()):
-            value = loss(output, labels).float().mean()
-            if value.requires_grad:
-                value.backward()
+        seen = look(model, slots, batch, loss)
         for i, slot in enumerate(slots):
             if slot in seen:
                 counted = counted_positions(slot, seen[slot])

@@ -77,7 +77,7 @@ class Describer:
             slots=tuple(slot.state for slot in self.model.slots),
             places=self.places(seen),
             blueprints=self.blueprint_states(progress, usage),
-            legal=self.legal_actions(seen),
+            legal=self.legal_actions(),
             metric=self.metric_name,
             compute_rent_points=self.prices.compute_charge(usage),
             train_flops=progress.train_flops,
@@ -194,12 +194,12 @@ class Describer:
                 found[name] = dict.fromkeys(by_slot, Seed(planted)), sum(by_slot.values())
         return found
 
-    def legal_actions(self, seen: Measurement) -> tuple[Action, ...]:
+    def legal_actions(self) -> tuple[Action, ...]:
         numbers = {name: number for number, name in enumerate(self.blueprints)}
         legal = [WAIT]
         for i, slot in enumerate(self.model.slots):
             legal += [planting(i, numbers[name], blend) for name, blend in self.model.fitting(i)]
-            if slot.can_cull() and not seen.slots[i].spared:
+            if slot.can_cull():
                 legal.append(Action(Op.CULL, i))
             if slot.can_fossilize():
                 legal.append(Action(Op.FOSSILIZE, i))

@@ -1,8 +1,7 @@
 """One host's growth over an episode: carry out an action, watch an epoch's training, measure, and give a `State`."""
 
 import math
-import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -11,16 +10,17 @@ from torch import Tensor, nn
 
 import esper_core as core
 from esper_core import BLENDS, Action, Op, SeedSlot, Stage, State, Usage, UserError
-from esper_harness.growth.centring import centre_seeds
+from esper_harness.growth.centring import centre_seeds, cut_down
 from esper_harness.growth.describing import Describer
 from esper_harness.growth.flops import FlopMeter
-from esper_harness.growth.governor import Governor, batch_statistics, looks_wrong
+from esper_harness.growth.governor import Governor, looks_wrong
 from esper_harness.growth.grown_model import GrownModel, contribution_of
 from esper_harness.growth.host_calls import is_mostly_frozen, muting
 from esper_harness.growth.measuring import Measurement, Measurer, SlotMeasurement
 from esper_harness.growth.metrics import Objective
 from esper_harness.growth.progress import HOST, Progress
-from esper_harness.growth.seed_training import SeedRate, SeedTrainer, highest_rate
+from esper_harness.growth.seed_training import SeedRate, SeedTrainer
+from esper_harness.growth.whole_set import WHY_NOT
 
 __all__: list[str] = []
 
@@ -28,8 +28,14 @@ PLATEAU_POINTS = 0.5  # a smaller gain over the best metric so far lengthens the
 STABLE_LOSS_FALL = 0.05  # the latch closes in the first epoch whose loss falls by less than this share
 FAILURE_DECAY = 0.8
 FOSSIL_EPOCHS = 4  # nothing can be decided about a fossil, so its contribution is measured this seldom, and at the end
+STARVED_PASSES = 24  # a block that is skipped at random has run by then
 # Over the root of the number of labels, it is the standard error of a contribution that changes a tenth of the answers.
 CONTRIBUTION_NOISE = 100 * math.sqrt(0.1)
+
+
+def noise_points(labels: float) -> float:
+    """A smaller contribution may be chance."""
+    return 2 * CONTRIBUTION_NOISE / math.sqrt(labels)
 
 
 def root_mean_square(gradients: list[Tensor], count: int) -> Tensor:
@@ -66,7 +72,7 @@ class Growth:
         seed: int,
         seed_lr: SeedRate,
         checkpoint_seeds: bool = False,
-        guard_early_epochs: bool = True,
+        has_rows: bool = False,  # whether a validation batch may be cut along its first axis
         governor: Governor | None = None,
         flop_counts: dict[Any, Any] | None = None,
         group: Any = None,
@@ -79,7 +85,7 @@ class Growth:
         self.prices = prices
         self.seed = seed
         self.checkpoint_seeds = checkpoint_seeds
-        self.guard_early_epochs = guard_early_epochs
+        self.has_rows = has_rows
         self.blueprints = for_these_slots(blueprints, model.slots)
 
         self.flops = FlopMeter(model, example, {} if flop_counts is None else flop_counts)
@@ -90,8 +96,11 @@ class Growth:
         self.starved: dict[SeedSlot, int] = {}  # new seeds, until their first gradient: the passes without one
         self.progress = Progress()
         self.measured = self.measure()
-        if not self.measured.finite:
+        if not (self.measured.finite and math.isfinite(self.measured.loss)):
             raise UserError("the host's loss or weights are not finite before any training")
+        if not self.measured.has_figures:
+            raise UserError(f"the metric is not finite before any training. {WHY_NOT}")
+        self.governor.pass_epoch(self.measured.loss)
         self.conclude()
 
     @property
@@ -104,13 +113,13 @@ class Growth:
 
     # --------------------------------------------------------------------------------------------------- the action
 
-    def act(self, action: Action) -> None:
-        """Carry out one of `state.legal`, and begin the next epoch."""
+    def act(self, action: Action, spared: Collection[int] = ()) -> None:
+        """Carry out one of `state.legal`, and begin the next epoch. The `spared` slots have no time limit."""
         if self.state.done:
             raise ValueError(f"the {self.epochs} epochs are over; give the grower as many epochs as your loop runs")
         if self.progress.acted:
             raise ValueError("this epoch has had its action; call end_epoch first")
-        if action not in self.state.legal and not self.is_spared_cull(action):
+        if action not in self.state.legal:
             raise ValueError(f"illegal action {action} at epoch {self.epoch}")
         slot = self.model.slots[action.slot]
         why = getattr(action, "why", "it was asked for, with no reason given")
@@ -122,18 +131,10 @@ class Growth:
         elif action.op == Op.FOSSILIZE:
             for member in self.model.group_of(slot):
                 member.fossilize(why)
-        for slot, found in zip(self.model.slots, self.measured.slots, strict=True):
-            slot.begin_epoch(time_limit=not found.spared)
+        for index, slot in enumerate(self.model.slots):
+            slot.begin_epoch(time_limit=index not in spared)
         self.follow_slots()
         self.progress.acted = True
-
-    def is_spared_cull(self, action: Action) -> bool:
-        """It is not offered, but a user may insist on it."""
-        slots = enumerate(self.model.slots)
-        return any(action == Action(Op.CULL, i) and slot.can_cull() and self.is_spared([slot]) for i, slot in slots)
-
-    def is_spared(self, slots: Sequence[SeedSlot]) -> bool:
-        return any(self.measured.slots[self.model.slots.index(slot)].spared for slot in slots)
 
     def plant(self, index: int, name: str, blend: str, why: str) -> list[SeedSlot]:
         """One seed, or a group of them for an `Onward` offer."""
@@ -147,8 +148,9 @@ class Growth:
             slot.group = slots[0].site.place.name if len(slots) > 1 else None
             self.starved[slot] = 0
         if slots[0].branch:
+            batches = cut_down(self.measurer.validation, slots) if self.has_rows else self.measurer.validation
             with self.measurer.precision():
-                centre_seeds(self.model, slots, self.measurer.validation, self.objective.loss, self.measurer.group)
+                centre_seeds(self.model, slots, batches, self.objective.loss, self.measurer.group)
         return slots
 
     def build_in(self, index: int, name: str, blend: str) -> None:
@@ -182,7 +184,9 @@ class Growth:
         if self.flops.note_trainable():
             self.governor.complete_snapshot()
         progress.passes += 1
-        progress.add_loss(loss.detach().float().mean())
+        loss = loss.detach().float().mean()
+        progress.add_loss(loss)
+        self.governor.watch(loss)
         self.trainer.overflows = []
         progress.samples += samples
         progress.train_flops += samples * self.flops.cost(self.model.present_seeds()).training
@@ -191,13 +195,15 @@ class Growth:
         for index, slot in enumerate(self.model.slots):
             if slot.seed is None:
                 continue
+            slot.source = None
             if slot.training != self.model.host.training:  # its holder may be a BatchNorm that the user keeps frozen
                 slot.train(self.model.host.training)
             gradients = self.trainer.take_gradients(slot, scale)
             if not gradients:
                 self.note_no_gradient(slot)
-            elif index not in progress.gradient_rms:  # once in an epoch: these statistics cost as much as a small seed
-                self.starved.pop(slot, None)
+                continue
+            self.starved.pop(slot, None)
+            if index not in progress.gradient_rms:  # once in an epoch: these statistics cost as much as a small seed
                 progress.gradient_rms[index] = root_mean_square(gradients, slot.state.params)
                 if HOST not in progress.gradient_rms:
                     progress.gradient_rms[HOST] = self.host_gradient_rms(scale)
@@ -216,29 +222,23 @@ class Growth:
         if slot not in self.starved or not (slot.incubating or slot.state.alpha > 0):
             return
         self.starved[slot] += 1
-        seed = f"the seed in {slot.site.place.name} got no gradient"
-        beside = self.model.neighbour(slot).grad
-        compiled = "the model was compiled and run before it got its slots (create the Grower first)"
-        if beside is not None and bool(beside.any()):
-            problem = f"{seed}, though the layer beside it did. Likely causes: {compiled}; or its forward was called "
-            problem += "directly, which skips hooks; or the loss does not use this module's output"
-            if self.starved[slot] > 1:  # once can be a block that this batch skipped
-                raise UserError(problem)
-        else:
-            problem = f"{seed}. Likely causes: that part runs under torch.no_grad() or is detached (freeze it with "
-            problem += (
-                "requires_grad_(False) instead); or it is under reentrant activation checkpointing with a frozen "
+        seeded = (other for other in self.model.slots if other.seed is not None)
+        if self.starved[slot] >= STARVED_PASSES and all(other in self.starved for other in seeded):
+            raise UserError(
+                f"the seed in {slot.site.place.name} got no gradient in {STARVED_PASSES} passes. Likely causes: that "
+                "part runs under torch.no_grad() or is detached (freeze it with requires_grad_(False) instead); or "
+                "it is under reentrant activation checkpointing with a frozen input (pass use_reentrant=False); or "
+                "zero_grad came before grower.step; or the model was compiled and run before it got its slots "
+                "(create the Grower first); or that module's forward was called directly, which skips hooks"
             )
-            problem += f"input (pass use_reentrant=False); or zero_grad came before grower.step; or {compiled}"
-        if self.starved[slot] == 1:
-            warnings.warn(problem, stacklevel=4)
 
-    def update_seeds(self) -> None:
-        """Call it whenever the host's optimiser has stepped."""
+    def update_seeds(self, stepped: torch.optim.Optimizer | None = None) -> None:
+        """Call it whenever an optimiser of the host's has stepped."""
         if not self.progress.passes:
             return
+        if stepped is not None:
+            self.trainer.follow_schedule_of(stepped)
         self.trainer.apply()
-        self.progress.peak_rate = max(self.progress.peak_rate, highest_rate(self.optimizer))
         self.progress.passes = 0
         self.progress.steps += 1
         self.progress.epoch_steps += 1
@@ -261,12 +261,15 @@ class Growth:
         """
         progress = self.progress
         seen = self.measure_epoch(settled_interval if self.is_settled(may_cull) else 1)
-        self.governor.make_allowances(progress.peak_rate)
         progress.close_epoch()
-        if not progress.unmeasured_epochs:
-            cause = self.ruin(seen)
-            seen = self.roll_back(cause, seen) if cause else seen
-            progress.rolled_back = cause is not None
+        progress.epoch += 1
+        is_judged = not progress.unmeasured_epochs
+        if is_judged:
+            seen = self.judge(seen)
+        validation_loss = seen.loss
+        if not seen.has_figures:  # the controller goes on with the last that there were
+            seen = self.measured._replace(train_loss=seen.train_loss, finite=seen.finite)
+            progress.unmeasured_epochs = self.state.unmeasured_epochs + 1
         gain = seen.metric - progress.metrics[-1]
         for slot, found in zip(self.model.slots, seen.slots, strict=True):
             slot.end_epoch(gain, found.contribution_points, found.gradient_rms, seen.host_gradient_rms)
@@ -277,6 +280,8 @@ class Growth:
         improved = seen.metric >= max(progress.metrics) + PLATEAU_POINTS
         progress.plateau_epochs = 0 if improved else progress.plateau_epochs + 1
         progress.stabilised |= progress.losses[-1] - seen.loss < STABLE_LOSS_FALL * abs(progress.losses[-1])
+        if is_judged:  # weights that were not validated are no place to go back to
+            self.governor.pass_epoch(validation_loss)
         self.conclude()
         return self.state
 
@@ -297,30 +302,47 @@ class Growth:
     def measure(self, fossils: bool = True) -> Measurement:
         return self.measurer.measure(self.progress, fossils)
 
-    def ruin(self, seen: Measurement) -> str | None:
-        if not self.governor.active:
-            return None
-        if not seen.finite:
-            return "non-finite loss"
-        if self.guard_early_epochs and self.governor.is_early_spike(seen.loss):
-            with batch_statistics(self.model.host):
-                if self.governor.is_early_spike(self.measure(fossils=False).loss):
-                    return "loss spike"
-        return self.governor.verdict(seen.loss, seen.metric, self.objective.chance)
+    def judge(self, seen: Measurement) -> Measurement:
+        """Undo what is broken. It returns the measurement of the model that stands then."""
+        governor = self.governor
+        again, self.progress.rolled_back = self.progress.rolled_back, False
+        if governor.active and not seen.finite:
+            return self.roll_back("non-finite loss", "the weights were not finite", again)
+        if not (governor.active and governor.is_unusual(seen.loss)):
+            return seen
+        if why := governor.blow_up(self.measurer.pool):
+            return self.roll_back("loss spike", why, again)
+        if governor.met_a_wild_batch(self.measurer.pool):
+            ruined = governor.running_statistics()
+            governor.set_statistics(governor.statistics[0])
+            mended = self.measure()._replace(train_loss=seen.train_loss)
+            if not governor.is_unusual(mended.loss):
+                self.note_rollback("wild batch", "one batch ruined the running statistics, and only those went back")
+                return mended
+            governor.set_statistics(ruined)
+        return seen
 
-    def roll_back(self, cause: str, seen: Measurement) -> Measurement:
-        progress = self.progress
-        why = f"the loss went from {progress.losses[-1]:.4g} to {seen.loss:.4g}, and the {self.objective.name} "
-        why += f"from {progress.metrics[-1]:.2f} to {seen.metric:.2f}"
-        progress.rollbacks += 1
-        self.events.append({"event": "rollback", "epoch": self.epoch, "cause": cause, "why": why})
+    def roll_back(self, cause: str, why: str, again: bool) -> Measurement:
+        self.note_rollback(cause, why)
+        self.progress.rolled_back = True
         optimizers = [*filter(None, [self.optimizer]), *self.trainer.optimizers.values()]
-        self.governor.roll_back(cause, optimizers, again=progress.rolled_back)
+        self.governor.roll_back(cause, optimizers, again)
         self.trainer.gradients = {}
-        restored = self.measure()
-        if not restored.finite:
-            raise UserError("the validation loss is not finite even with the last good weights; check the data")
-        return restored
+        return self.measure()
+
+    def note_rollback(self, cause: str, why: str) -> None:
+        self.progress.rollbacks += 1
+        self.events.append({"event": "rollback", "epoch": self.epoch, "cause": cause, "why": why})
+
+    def check(self) -> None:
+        """Measure and judge the model where no decision follows."""
+        seen = self.judge(self.measure())
+        if seen.has_figures:
+            self.take_in(seen)
+        else:
+            self.measured = self.measured._replace(finite=seen.finite)
+            self.progress.unmeasured_epochs += 1
+        self.governor.pass_epoch(seen.loss)
 
     def cull_harmful(self) -> None:
         """Remove each group that harms beyond doubt, the worst first; then all, if the host is better without any.
@@ -330,38 +352,35 @@ class Growth:
         if not self.model.rules.cull_harmful:
             return
         while joined := [group for group in self.model.groups() if group[0].state.alpha > 0]:
-            worst = min((group for group in joined if not self.is_spared(group)), key=contribution_of, default=())
+            worst = min(joined, key=contribution_of)
             if not contribution_of(worst) < -CONTRIBUTION_NOISE / math.sqrt(self.measured.labels):
                 break
             self.cull_at_the_end(worst, f"{-contribution_of(worst):.2f} points better without it")
         slots = [slot for group in joined for slot in group]
         harm = -contribution_of(slots)
-        spared = self.is_spared(slots)
         if len(joined) > 1:
             with muting(slots):
                 bare = self.measure()
             harm = bare.metric - self.measured.metric
-            spared |= self.measurer.loss_decides and self.measured.loss < bare.loss
-        if harm > 0 and not spared:
+        if harm > 0:
             self.cull_at_the_end(slots, f"{harm:.2f} points better with no seeds")
 
     def cull_at_the_end(self, slots: Sequence[SeedSlot], finding: str) -> None:
         for slot in slots:
             slot.cull("harmful", f"at the end the model is {finding}")
-        self.measure_again()
+        self.take_in(self.measure())
 
-    def measure_again(self) -> None:
-        self.measured = self.measure()._replace(train_loss=self.measured.train_loss)
+    def take_in(self, seen: Measurement) -> None:
+        self.measured = seen._replace(train_loss=self.measured.train_loss)
         self.progress.unmeasured_epochs = 0
         for slot, found in zip(self.model.slots, self.measured.slots, strict=True):
             slot.state = replace(slot.state, contribution_points=found.contribution_points)
 
     def conclude(self) -> None:
         self.follow_slots()
-        if not self.progress.unmeasured_epochs:  # weights that were not validated are no place to go back to
-            self.governor.accept(self.measured.loss, self.measured.metric)
         self.progress.losses.append(self.measured.loss)
         self.progress.metrics.append(self.measured.metric)
+        self.progress.epoch_train_losses.append(self.measured.train_loss)
         self.state = self.describe()
 
     # ---------------------------------------------------------------------------------------------------- the state

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.module_tracker import ModuleTracker
 
 import esper_core as core
 from esper_harness.growth.generations import KNOWN_BLUEPRINTS
@@ -120,8 +121,8 @@ class PassCount(NamedTuple):
         return HostPass(Cost(self.forward, self.forward + backward), outputs, sources)
 
 
-def origins_by_node(roots: Iterable[Node | None], probes: Mapping[Tensor, int]) -> dict[Node | None, Origins]:
-    """For every node of autograd's graph under these, the probes and weights that its gradient goes on to."""
+def origins_by_node(roots: Iterable[Node | None], leaves: Mapping[Tensor, int]) -> dict[Node | None, Origins]:
+    """For every node of autograd's graph under these, the numbers of the `leaves` that its gradient goes on to."""
     origins: dict[Node | None, Origins] = {None: frozenset()}
     waiting = list(roots)
     while waiting:
@@ -131,11 +132,34 @@ def origins_by_node(roots: Iterable[Node | None], probes: Mapping[Tensor, int]) 
         following = [other for other, _ in node.next_functions]
         if unknown := [other for other in following if other not in origins]:
             waiting += [node, *unknown]
-        elif hasattr(node, "variable"):  # a leaf's
-            origins[node] = frozenset({probes.get(node.variable, WEIGHTS)})
+        elif hasattr(node, "variable") and node.variable in leaves:
+            origins[node] = frozenset({leaves[node.variable]})
         else:
             origins[node] = frozenset().union(*(origins[other] for other in following))
     return origins
+
+
+def backward_only_to(wanted: Collection[Tensor], roots: Sequence[Tensor]) -> None:
+    """Other leaves, such as a loss's own weights, keep their gradients. Reentrant checkpointing refuses `inputs=`."""
+    leaves = (getattr(node, "variable", None) for node in origins_by_node([x.grad_fn for x in roots], {}))
+    gradients = {leaf: leaf.grad for leaf in leaves if leaf is not None and leaf not in wanted}
+    try:
+        for leaf in gradients:
+            leaf.grad = None
+        torch.autograd.backward(roots)
+    finally:
+        for leaf, gradient in gradients.items():
+            leaf.grad = gradient
+
+
+def leave_out_repeats(counter: FlopCounterMode) -> None:
+    """From now on it counts a backward pass, but not what checkpointing repeats in it, which runs under autograd."""
+
+    def unless_repeated(formula: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+        return 0 if torch.is_grad_enabled() else formula(*args, **kwargs)
+
+    formulas = counter.flop_registry.items()
+    counter.flop_registry = {op: functools.partial(unless_repeated, formula) for op, formula in formulas}
 
 
 class Step(nn.Module):
@@ -151,20 +175,23 @@ class Step(nn.Module):
         self.sources: list[Node | None] = [None] * len(sites)
 
     def at_source(self, i: int, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self.sources[i] = getattr(core.first_tensor(args, kwargs), "grad_fn", None)
+        if not ModuleTracker().is_bw:
+            self.sources[i] = getattr(core.first_tensor(args, kwargs), "grad_fn", None)
 
     def at_slot(self, i: int, module: nn.Module, args: Any, output: Any) -> Any:
         x = core.main_output(output)
-        self.outputs[i] = x.grad_fn
+        if not ModuleTracker().is_bw:
+            self.outputs[i] = x.grad_fn
         if not self.probed:
             return output
         probe = x.new_zeros((), requires_grad=True)
         self.probes[probe] = i
         return core.with_main_output(output, x + probe)
 
-    def run_host(self, inputs: core.Inputs) -> list[Tensor]:
-        """Sums of its outputs, to go backward from."""
-        with ExitStack() as hooks:
+    def forward(self, inputs: core.Inputs, samples: int) -> PassCount:
+        backward: dict[Origins, float] = defaultdict(float)
+        # The hooks stay for the backward pass, in which activation checkpointing runs the host's blocks again.
+        with flop_counter() as counter, ExitStack() as hooks:
             for i, site in enumerate(self.sites):
                 place = self.host.get_submodule(site.place.name)
                 hooks.enter_context(place.register_forward_hook(functools.partial(self.at_slot, i)))
@@ -172,25 +199,22 @@ class Step(nn.Module):
                     source, hook = self.host.get_submodule(site.source), functools.partial(self.at_source, i)
                     hooks.enter_context(source.register_forward_pre_hook(hook, with_kwargs=True))
             output = call_host(self.host, inputs)
-        logits = output_part(output, "logits")
-        return [x.float().sum() for x in all_tensors(output if logits is None else logits) if x.requires_grad]
-
-    def forward(self, inputs: core.Inputs, samples: int) -> PassCount:
-        backward: dict[Origins, float] = defaultdict(float)
-        with flop_counter() as counter, ExitStack() as hooks:
-            sums = self.run_host(inputs)
+            logits = output_part(output, "logits")
+            sums = [x.float().sum() for x in all_tensors(output if logits is None else logits) if x.requires_grad]
             forward = booked = counter.get_total_flops()
+            leave_out_repeats(counter)
 
             def book(served: Origins, *gradients: Any) -> None:
                 nonlocal booked
                 backward[served] += (counter.get_total_flops() - booked) / samples
                 booked = counter.get_total_flops()
 
-            origins = origins_by_node([*(x.grad_fn for x in sums), *self.outputs, *self.sources], self.probes)
+            leaves = dict.fromkeys(self.host.parameters(), WEIGHTS) | self.probes
+            origins = origins_by_node([*(x.grad_fn for x in sums), *self.outputs, *self.sources], leaves)
             for node, served in origins.items():
                 if node is not None:
                     hooks.enter_context(node.register_hook(functools.partial(book, served)))
-            torch.autograd.backward(sums)
+            backward_only_to(leaves, sums)
         outputs, sources = (tuple(origins[node] for node in nodes) for nodes in (self.outputs, self.sources))
         return PassCount(forward / samples, dict(backward), outputs, sources)
 

@@ -1,29 +1,50 @@
-"""Notice a ruined epoch, and go back to the last good one."""
+"""Notice that a model is broken, and go back to the last good one.
+
+It is broken if its weights are not finite, or its training loss has blown up. A validation loss that rises is no ruin
+by itself, since overfitting and a new task do that too. It only bears a blow-up out, and casts doubt on a snapshot.
+"""
 
 import math
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from esper_core import LIVE, SeedSlot, Stage
+from esper_core import SeedSlot, Stage
 from esper_harness.growth.grown_model import GrownModel
+from esper_harness.growth.host_calls import own_modules
 
 __all__: list[str] = []
 
-HISTORY = 5  # epochs
-MIN_HISTORY = 3
-# "Far above" is this many times the worst recent loss, and this much more than it.
-LOSS_FACTOR, LOSS_MARGIN = 3.0, 0.5
-EARLY_LOSS_FACTOR, EARLY_LOSS_MARGIN = 5.0, 2.0  # with a shorter history, when a loss may still rise and recover
+HISTORY = 5  # epochs of validation losses
+LAST_PASSES = 3  # their median is the training loss at an epoch's end
+BLOW_UP = 20.0  # times the highest training loss that a good model has had. Tenfold jumps often pass by themselves
+BLOW_UP_MARGIN = 2.0  # and this far above it, since a small loss may well jump, as with a fresh optimiser
+LENIENCE = 3.0  # each blow-up raises that bar, or a passing jump could come back after every rollback
+UNUSUAL = 2.0  # times the highest validation loss in the history
+RECOVERY = 0.5  # a loss that falls to this share within an epoch is that of a new task, which is being learned
+WILD_SHARE = 0.75  # of the way that running statistics have moved. A lasting change takes many smaller steps
 TRAIN_LOSS_RISE = 0.5  # a training loss that has risen by this share calls for a validation
+
+STATISTICS = ("running_mean", "running_var")
+SAVED = ("snapshot", "highest_loss", "doubtful", "restarted", "losses", "statistics", "largest_move")
+
+Pool = Callable[[dict[str, Tensor]], dict[str, Any]]  # to plain numbers, averaged over the ranks
+
+
+def is_far_above(loss: float, usual: float, factor: float) -> bool:
+    """For losses of any sign. NaN is far above anything."""
+    return not loss - usual <= (factor - 1) * abs(usual)
 
 
 def looks_wrong(train_loss: float, earlier: float) -> bool:
-    return not train_loss - earlier <= TRAIN_LOSS_RISE * abs(earlier)
+    return is_far_above(train_loss, earlier, 1 + TRAIN_LOSS_RISE)
+
+
+def has_running_statistics(module: nn.Module) -> bool:
+    return {name for name, x in module.named_buffers(recurse=False) if x.ndim == 1}.issuperset(STATISTICS)
 
 
 class Governor:
@@ -33,8 +54,81 @@ class Governor:
 
     def __init__(self, model: GrownModel) -> None:
         self.model = model
-        self.history: deque[tuple[float, float]] = deque(maxlen=HISTORY)  # validation loss and metric
         self.snapshot: dict[str, Tensor] = {}
+        self.history: deque[float] = deque(maxlen=HISTORY)  # the validation losses of good models
+        self.highest_loss = torch.tensor(math.nan)  # their highest training loss
+        self.doubtful = False  # the last epoch's validation loss was unusual, so it has no snapshot
+        self.restarted = True  # this epoch began with good weights, and may have other data than the last
+        self.losses: list[Tensor] = []  # this epoch's first pass, and its last few
+        self.unsaved_buffers = dict(model.host.named_buffers()).keys() - model.host.state_dict().keys()
+        self.norms = [module for module in own_modules(model.host).values() if has_running_statistics(module)]
+        self.statistics: list[Tensor] = []  # the norms', at the snapshot and after the latest pass
+        self.largest_move = torch.zeros(())  # of those, in one pass since the snapshot
+
+    # ------------------------------------------------------------------------------------------------------- judging
+
+    def watch(self, loss: Tensor) -> None:
+        """After each backward pass. It costs no device sync."""
+        self.losses = [*(self.losses[:1] or [loss]), *self.losses[1:][1 - LAST_PASSES :], loss]
+        if self.statistics and any(norm.training for norm in self.norms):
+            now = self.running_statistics()
+            self.largest_move = (now - self.statistics[1].to(now)).norm().fmax(self.largest_move.to(now))
+            self.statistics = [self.statistics[0], now]
+
+    def running_statistics(self) -> Tensor:
+        return torch.cat([x.to(self.model.device) for x in self.norm_buffers()]).float()
+
+    def norm_buffers(self) -> list[Tensor]:
+        return [norm.get_buffer(name) for norm in self.norms for name in STATISTICS]
+
+    def first_and_last_loss(self) -> tuple[Tensor, Tensor]:
+        first, *last = (loss.to(self.model.device) for loss in self.losses)
+        return first, torch.stack(last).nan_to_num(math.inf, math.inf).median()
+
+    def is_unusual(self, validation_loss: float) -> bool:
+        return bool(self.history) and is_far_above(validation_loss, max(self.history), UNUSUAL)
+
+    def blow_up(self, pool: Pool) -> str | None:
+        """How the training loss has blown up, if it has."""
+        if not self.losses:
+            return None
+        first, last = self.first_and_last_loss()
+        highest = self.highest_loss.to(first)
+        seen = pool({"first": first, "last": last, "highest": highest.fmax(first) if self.restarted else highest})
+        is_new_task = not self.doubtful and seen["last"] < RECOVERY * seen["first"]
+        rise = seen["last"] - seen["highest"]
+        if is_new_task or not rise > max((BLOW_UP - 1) * abs(seen["highest"]), BLOW_UP_MARGIN):
+            return None
+        self.highest_loss = torch.tensor(LENIENCE * abs(seen["highest"]))
+        return f"the training loss rose to {seen['last']:.4g}, from at most {seen['highest']:.4g}"
+
+    def met_a_wild_batch(self, pool: Pool) -> bool:
+        """Whether a single pass has moved the running statistics about as far as they have gone."""
+        if not self.statistics:
+            return False
+        then, now = (x.to(self.model.device) for x in self.statistics)
+        return pool({"wild": self.largest_move.to(now) > WILD_SHARE * (now - then).norm()})["wild"] > 0
+
+    def pass_epoch(self, validation_loss: float) -> None:
+        """It was not rolled back. An unusual model is trusted only once it has trained well for another epoch."""
+        self.doubtful = self.is_unusual(validation_loss) and not self.doubtful
+        if self.losses:
+            first, last = self.first_and_last_loss()
+            for loss in (first, last):
+                self.highest_loss = loss.where(loss.isfinite(), math.nan).fmax(self.highest_loss.to(loss))
+            self.restarted = False
+            self.losses = []
+        if not self.doubtful:
+            self.history.extend([validation_loss] if math.isfinite(validation_loss) else [])
+            self.take_snapshot()
+
+    def restart(self) -> None:
+        """The weights are good ones, and not those that the epoch has trained."""
+        self.losses = []
+        self.restarted = True
+        self.doubtful = False
+
+    # -------------------------------------------------------------------------------------------------- the snapshot
 
     def guards(self, slot: SeedSlot) -> bool:
         """The fossils, and seeds that may be fossilized next."""
@@ -44,89 +138,57 @@ class Governor:
         """What can change, and outlive a rollback."""
         host = self.model.host
         others = tuple(f"{slot.site.path}." for slot in self.model.slots if not self.guards(slot))
-        tensors = (*((name, p) for name, p in host.named_parameters() if p.requires_grad), *host.named_buffers())
-        return {name: tensor for name, tensor in tensors if not name.startswith(others)}
+        weights = {name: p for name, p in host.named_parameters() if p.requires_grad}
+        buffers = {name: x for name, x in host.named_buffers() if name not in self.unsaved_buffers}
+        return {name: tensor for name, tensor in (weights | buffers).items() if not name.startswith(others)}
 
     def weights_sum(self) -> Tensor:
-        """Not finite if any weight is not. Buffers may hold infinite masks, so only NaN counts there."""
+        """Not finite if any weight or running statistic is not. Other buffers may hold infinite masks."""
         tensors = [t for t in self.guarded().values() if t.is_floating_point()]
         bounded = [t.detach() if isinstance(t, nn.Parameter) else t.clamp(-1, 1) for t in tensors]
-        sums = [t.sum(dtype=torch.float32).to(bounded[0].device) for t in bounded]
+        sums = [t.sum(dtype=torch.float32).to(bounded[0].device) for t in (*bounded, *self.norm_buffers())]
         return torch.stack(sums).sum() if sums else torch.zeros(())
-
-    def verdict(self, loss: float, metric: float, chance: float | None) -> str | None:
-        """Why this epoch must be undone, if it must."""
-        if len(self.history) < MIN_HISTORY:
-            return None
-        if self.is_far_above(loss, LOSS_FACTOR, LOSS_MARGIN):
-            return "loss spike"
-        if chance is None:
-            return None
-        learned = min(metric for _, metric in list(self.history)[-MIN_HISTORY:]) > chance + 0.2 * (100 - chance)
-        return "collapse to chance" if learned and metric < chance + 0.03 * (100 - chance) else None
-
-    def is_far_above(self, loss: float, factor: float, margin: float) -> bool:
-        worst = self.worst_usual_loss()
-        return loss > max(factor * worst, worst + margin)
-
-    def worst_usual_loss(self) -> float:
-        return max((loss for loss, _ in self.history), default=math.inf)
-
-    def is_early_spike(self, loss: float) -> bool:
-        return len(self.history) < MIN_HISTORY and self.is_far_above(loss, EARLY_LOSS_FACTOR, EARLY_LOSS_MARGIN)
-
-    def make_allowances(self, rate: float) -> None:
-        """For the epoch that is judged next, with the host's highest learning rate in it. An episode gets none."""
-
-    def accept(self, loss: float, metric: float) -> None:
-        self.history.append((loss, metric))
-        self.take_snapshot()
 
     def take_snapshot(self) -> None:
         self.snapshot = {}
         self.complete_snapshot()
+        self.statistics = [self.running_statistics()] * 2 if self.norms and self.active else []
+        self.largest_move = torch.zeros(())
 
     def complete_snapshot(self) -> None:
         """Add the weights that have been thawed since it was taken."""
-        for name, tensor in self.guarded().items():
+        for name, tensor in self.guarded().items() if self.active else ():
             if name not in self.snapshot:
                 self.snapshot[name] = tensor.detach().to("cpu", copy=True)
 
     def roll_back(self, cause: str, optimizers: list[torch.optim.Optimizer], again: bool) -> None:
         """`again` says that the epoch before was rolled back too."""
         for slot in self.model.slots:
-            if slot.state.stage in LIVE:
+            is_in_snapshot = any(name.startswith(f"{slot.site.path}.") for name in self.snapshot)
+            if slot.seed is not None and not (slot.state.stage == Stage.FOSSILIZED and is_in_snapshot):
                 slot.cull(cause, "the governor rolled the epoch back, and this seed was not a fossil")
         self.restore_weights(optimizers)
-        # The history was made with the culled seeds' help, so the host alone cannot be held to it.
-        self.history.clear()
 
-    @torch.no_grad()
     def restore_weights(self, optimizers: list[torch.optim.Optimizer]) -> None:
         for name, tensor in self.guarded().items():
             if name in self.snapshot and self.snapshot[name].shape == tensor.shape:  # a cache may have grown since
-                tensor.copy_(self.snapshot[name])
+                self.overwrite(tensor, self.snapshot[name])
         for optimizer in optimizers:
             optimizer.state.clear()
+        self.restart()
+
+    def set_statistics(self, statistics: Tensor) -> None:
+        buffers = self.norm_buffers()
+        for buffer, part in zip(buffers, statistics.split([len(x) for x in buffers]), strict=True):
+            self.overwrite(buffer, part)
+
+    @torch.no_grad()
+    def overwrite(self, tensor: Tensor, value: Tensor) -> None:
+        tensor.copy_(value)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": list(self.history), "snapshot": self.snapshot}
+        return {name: getattr(self, name) for name in SAVED} | {"history": list(self.history)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self).update({name: saved[name] for name in SAVED})
         self.history = deque(saved["history"], HISTORY)
-        self.snapshot = saved["snapshot"]
-
-
-@contextmanager
-def batch_statistics(host: nn.Module) -> Iterator[None]:
-    """BatchNorm that trains uses each batch's own statistics, also in eval mode. Its running ones lag at first."""
-    norms = [m for m in host.modules() if m.training and getattr(m, "running_mean", None) is not None]
-    running = [(norm.running_mean, norm.running_var) for norm in norms]
-    for norm in norms:
-        norm.running_mean = norm.running_var = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        for norm, (mean, variance) in zip(norms, running, strict=True):
-            norm.running_mean = mean
-            norm.running_var = variance

@@ -24,6 +24,7 @@ from esper_core import (
     SlotState,
     Stage,
     UserError,
+    count_params,
     evaluating,
     from_record,
     main_output,
@@ -167,11 +168,22 @@ class GrownModel(nn.Module):
         def note(slot: SeedSlot, module: nn.Module, args: Any, output: Any) -> None:
             statistics[slot] = activation_statistics(slot.site.layout.to_grid(main_output(output)))
 
+        ran: set[nn.Module] = set()
+        places = {slot: self.host.get_submodule(slot.site.place.name) for slot in self.slots}
+        chains = {slot: place for slot, place in places.items() if isinstance(place, nn.Sequential)}
+        layers = {slot: next(filter(count_params, chain), chain) for slot, chain in chains.items()}
         with ExitStack() as hooks:
-            for slot in self.slots:
-                place = self.host.get_submodule(slot.site.place.name)
+            for slot, place in places.items():
                 hooks.enter_context(place.register_forward_hook(functools.partial(note, slot), prepend=True))
+            for layer in layers.values():
+                hooks.enter_context(layer.register_forward_pre_hook(lambda module, _: ran.add(module)))
             output = call_host(self.host, inputs)
+        for slot, layer in layers.items():
+            if slot not in statistics and layer in ran:
+                raise UserError(
+                    f"the model now runs the layers of {slot.site.place.name} without calling it, which skips its "
+                    "slot. Activation checkpointing can do that: switch it on before you make the Grower"
+                )
         unreached = torch.zeros(3, device=next(self.host.parameters()).device)
         return output, torch.stack([statistics.get(slot, unreached).to(unreached.device) for slot in self.slots])
 

@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -29,6 +29,23 @@ LABEL_NAME = re.compile(r".*label.*|(start|end)_positions|targets?|y")
 
 class Keywords(dict[str, Any]):
     """Inputs that the host gets whole, with any labels among them."""
+
+
+class Through(NamedTuple):
+    """Inputs that reach the host through a trainer's own step. `run(batch)` gives an `Outcome`."""
+
+    run: Callable[[Any], Any]
+    batch: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    output: Any  # the model's
+    loss: Tensor
+
+
+def model_output(output: Any) -> Any:
+    return output.output if isinstance(output, Outcome) else output
 
 
 class Example(NamedTuple):
@@ -90,6 +107,17 @@ def all_tensors(value: Any) -> list[Tensor]:
     return [x for part in parts_of(value) or () for x in all_tensors(part)]
 
 
+def leaves(value: Any) -> list[Any]:
+    parts = parts_of(value)
+    return [value] if parts is None else [leaf for part in parts for leaf in leaves(part)]
+
+
+def has_rows(batch: Batch) -> bool:
+    """Whether it is all tensors, with one row for each sample."""
+    parts = [part for part in leaves(batch) if part is not None and not callable(part)]
+    return all(isinstance(x, Tensor) and x.ndim and len(x) == len(parts[0]) for x in parts)
+
+
 def label_names(batch: Mapping[str, Any]) -> list[str]:
     return ["labels"] if "labels" in batch else [name for name in batch if LABEL_NAME.fullmatch(name)]
 
@@ -111,6 +139,8 @@ def unpack(batch: Batch, device: torch.device) -> tuple[Inputs, Any]:
 
 
 def call_host(host: nn.Module, inputs: Inputs) -> Any:
+    if isinstance(inputs, Through):
+        return inputs.run(inputs.batch)
     if not isinstance(inputs, Mapping):
         return host(inputs) if isinstance(inputs, Tensor) else host(*inputs)
     takes_labels = isinstance(inputs, Keywords) or "labels" in inspect.signature(host.forward).parameters
@@ -142,13 +172,15 @@ def concatenated(batches: Sequence[Any], filler: float = 0) -> Any:
     return map_tensors(lambda _: join(next(columns)), batches[0])
 
 
-def first_numbers(model: nn.Module) -> Tensor:
-    """A few of each of its weights: enough to tell whether they have changed."""
-    return torch.cat([p.detach().flatten()[:4].to("cpu", torch.float32) for p in model.parameters()])
+def first_numbers(weights: Iterable[Tensor]) -> Tensor:
+    """A few of each: enough to tell whether they have changed."""
+    return torch.cat([p.detach().flatten()[:4].to("cpu", torch.float32) for p in weights])
 
 
 def output_part(output: Any, name: Literal["logits", "loss"]) -> Tensor | None:
     """An output is the logits, a tuple that starts with them, or a mapping or object that names its parts."""
+    if isinstance(output, Outcome):
+        return output.loss if name == "loss" else output_part(output.output, name)
     if isinstance(output, Mapping):
         return output.get(name)
     if isinstance(main_output(output), Tensor) and not hasattr(output, name):

@@ -29,7 +29,7 @@ class SlotMeasurement(NamedTuple):
     dead_share: float
     gradient_rms: float  # the seed's
     contribution_points: float | None  # in a group, an equal share of the group's
-    spared: bool = False  # it lowers a loss that counts for more than the metric
+    lowers_loss: bool = False  # the validation loss
 
 
 class Measurement(NamedTuple):
@@ -39,9 +39,14 @@ class Measurement(NamedTuple):
     metric: float
     train_loss: float
     host_gradient_rms: float
-    finite: bool
+    finite: bool  # the weights
     labels: float  # that counted
     slots: tuple[SlotMeasurement, ...]
+
+    @property
+    def has_figures(self) -> bool:
+        """A loss or a metric may have no value for a sound model, as a precision has none with no positive answer."""
+        return math.isfinite(self.loss + self.metric)
 
 
 def to_lists(tensors: Mapping[str, Tensor], device: torch.device, group: Any) -> dict[str, Any]:
@@ -76,7 +81,6 @@ class Measurer:
         self.governor = governor
         self.group = group
         self.autocast = autocast
-        self.loss_decides = False  # whether the user chose the loss, and not the metric
         self.validator = Validator(model, objective, group)
         self.bare_validator = Validator(model, objective, group)  # it keeps what the host gives with no seeds
 
@@ -93,18 +97,18 @@ class Measurer:
         start_loss = progress.losses[0] if progress.losses else loss
         metric = self.objective.points(tally, start_loss)
         contributions = {slot: slot.state.contribution_points for group in joined for slot in group}
-        spared: set[SeedSlot] = set()
+        lowering: set[SeedSlot] = set()
         for group, without in zip(judged, tallies_without, strict=True):
-            if self.loss_decides and loss < self.objective.mean_loss(without):
-                spared.update(group)
+            if not loss >= self.objective.mean_loss(without):
+                lowering.update(group)
             contribution = metric - self.objective.points(without, start_loss)
-            contributions |= dict.fromkeys(group, contribution / len(group))
+            contributions |= dict.fromkeys(group, contribution / len(group) if math.isfinite(contribution) else None)
 
         by_slot = []
         for slot, activations, gradient_rms in zip(slots, found["activations"], found["seed_rms"], strict=True):
             mean, std, dead_share = activations
             by_slot.append(
-                SlotMeasurement(mean, std, dead_share, gradient_rms, contributions.get(slot), slot in spared)
+                SlotMeasurement(mean, std, dead_share, gradient_rms, contributions.get(slot), slot in lowering)
             )
         ranks = 1 if self.group is None else dist.get_world_size(self.group)
         return Measurement(
@@ -112,10 +116,13 @@ class Measurer:
             metric=metric,
             train_loss=found["train_loss"] if progress.train_losses else loss,
             host_gradient_rms=found["host_rms"],
-            finite=math.isfinite(loss + metric + found["weights_sum"]),
+            finite=math.isfinite(found["weights_sum"]),
             labels=self.objective.labels(tally) * ranks,
             slots=tuple(by_slot),
         )
+
+    def pool(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        return to_lists(tensors, self.model.device, self.group)
 
     def precision(self) -> AbstractContextManager[Any]:
         if self.autocast is None:
@@ -138,7 +145,7 @@ class Measurer:
         """Only the training's loss and whether the weights are finite. The rest stays as it was measured earlier."""
         zero = torch.zeros((), device=self.model.device)
         tensors = {"train_loss": progress.train_loss(zero), "weights_sum": self.governor.weights_sum()}
-        found = to_lists(tensors, zero.device, self.group)
+        found = self.pool(tensors)
         return earlier._replace(train_loss=found["train_loss"], finite=math.isfinite(found["weights_sum"]))
 
     def host_is_frozen(self) -> bool:
@@ -161,7 +168,7 @@ class Measurer:
             "tallies": seen.tallies,
             "activations": seen.activations,
         }
-        return to_lists(tensors, zero.device, self.group)
+        return self.pool(tensors)
 
     def last_frozen_slot(self) -> SeedSlot | None:
         """The last slot up to which nothing trains."""

@@ -1,36 +1,22 @@
 """The loss and the metric that suit a model's outputs and labels."""
 
-import itertools
-import math
-import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import esper_core as core
 from esper_core import UserError
-from esper_harness.growth.host_calls import (
-    all_tensors,
-    call_host,
-    concatenated,
-    inspecting,
-    map_tensors,
-    output_part,
-    unpack,
-)
+from esper_harness.growth.host_calls import all_tensors, call_host, inspecting, model_output, output_part, unpack
+from esper_harness.growth.whole_set import IGNORED, Metric, Result, Results, Scorer, Weights
 
-__all__ = ["WholeSet"]
+__all__: list[str] = []
 
-Metric = Callable[[Any, Any], Tensor | float]  # (output, labels) -> points, the mean over the batch
-NEEDS_ALL = "If it must see the whole validation set, as AUC and F1 do, pass metric=WholeSet(your_metric)"
-IGNORED, VOID = -100, 255  # labels that do not count; the second in masks of 0 and 1
+VOID = 255  # a label that does not count, in masks of 0 and 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +26,6 @@ class Objective:
     loss_function: core.LossFunction | None = None
     name = "loss reduction"
 
-    @property
-    def chance(self) -> float | None:
-        return None
-
     def default_loss(self, output: Any, labels: Any) -> Tensor:
         if labels is None:
             raise UserError("the model returns no loss, so a batch must be (inputs, labels), or pass loss_function=")
@@ -51,7 +33,7 @@ class Objective:
 
     def loss(self, output: Any, labels: Any) -> Tensor:
         if self.loss_function is not None:
-            return self.loss_function(output, labels)
+            return self.loss_function(model_output(output), labels)
         own = output_part(output, "loss")
         return self.default_loss(output, labels) if own is None else own
 
@@ -66,14 +48,6 @@ class Objective:
         sums = [torch.as_tensor(x, dtype=torch.float32, device=loss.device) for x in self.sums(output, labels)]
         weighted = torch.where(sums[0] > 0, sums[0] * loss, 0.0)  # a batch with no label that counts has a NaN loss
         return torch.cat([x.flatten() for x in (weighted, *sums)])
-
-    def keep(self, output: Any, labels: Any) -> Any:
-        """Whatever `complete` needs of a batch."""
-        return None
-
-    def complete(self, tally: Tensor, kept: list[Any], group: Any) -> Tensor:
-        """The sum of the tallies, with all that cannot be summed over batches."""
-        return tally
 
     def labels(self, tally: Sequence[float]) -> float:
         """How many counted."""
@@ -90,59 +64,47 @@ class Objective:
 
 @dataclass(frozen=True, slots=True)
 class OwnMetric(Objective):
-    """The user's metric, averaged over the samples. `base` supplies the loss."""
+    """The user's metric, of the whole set. `base` supplies the loss."""
 
     base: Objective = Objective()
-    metric: Metric = float  # type: ignore[assignment]
+    scorer: Scorer | None = None
     name = "own metric"
 
     def loss(self, output: Any, labels: Any) -> Tensor:
         return self.base.loss(output, labels)
 
     def sums(self, output: Any, labels: Any) -> list[Tensor | float]:
-        (samples,) = Objective.sums(self, output, labels)
-        value = torch.as_tensor(self.metric(output, labels), dtype=torch.float32)
-        return [self.base.sums(output, labels)[0], samples, samples * value.mean()]
-
-    def points(self, tally: Sequence[float], start_loss: float) -> float:
-        return tally[3] / tally[2]
-
-
-@dataclass(frozen=True, slots=True)
-class WholeSet:
-    """Marks a metric that must see all the validation data at once, as AUC and F1 do: `metric=WholeSet(auc)`.
-
-    It gets the batches' outputs and labels joined, on the CPU. Shorter labels are padded with -100.
-    """
-
-    metric: Metric
-
-    def __call__(self, output: Any, labels: Any) -> Tensor | float:
-        return self.metric(output, labels)
-
-
-@dataclass(frozen=True, slots=True)
-class WholeMetric(OwnMetric):
-    def sums(self, output: Any, labels: Any) -> list[Tensor | float]:
-        return [self.base.sums(output, labels)[0]]
-
-    def keep(self, output: Any, labels: Any) -> Any:
-        return map_tensors(lambda x: x.to("cpu", copy=True), (output, labels))
-
-    def complete(self, tally: Tensor, kept: list[Any], group: Any) -> Tensor:
-        if group is not None:
-            by_rank: list[Any] = [None] * dist.get_world_size(group)
-            dist.all_gather_object(by_rank, kept, group)
-            kept = [batch for batches in by_rank for batch in batches]
-        return torch.cat([tally, tally.new_tensor([float(self.metric(*joined_results(kept)))])])
+        return self.base.sums(output, labels)[:1]
 
     def points(self, tally: Sequence[float], start_loss: float) -> float:
         return tally[2]
 
 
-def joined_results(results: Sequence[tuple[Any, Any]]) -> tuple[Any, Any]:
-    outputs, labels = zip(*results, strict=True)
-    return concatenated(outputs), concatenated(labels, IGNORED)
+class Tallies:
+    """Those of one pass over the batches. If `rows` raises `NeedsMoreRoom`, make the pass again."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self.by_batch: list[Tensor] = []
+        self.results = Results(objective.scorer) if isinstance(objective, OwnMetric) and objective.scorer else None
+
+    def add(self, output: Any, labels: Any) -> None:
+        tally = self.objective.tally(output, labels)
+        self.by_batch.append(tally)
+        if self.results is not None:
+            (samples,) = Objective.sums(self.objective, output, labels)
+            self.results.add(
+                Result(model_output(output), labels), Weights(float(samples), float(tally[1])), tally.device
+            )
+
+    def rows(self, group: Any = None) -> Tensor:
+        """[batches, numbers], whose sum is the set's tally. A user's metric stands in the first row."""
+        rows = torch.stack(self.by_batch)
+        if self.results is None:
+            return rows
+        rows = F.pad(rows, (0, 1))
+        rows[0, -1] = self.results.value(rows.device, group)
+        return rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,10 +115,6 @@ class Accuracy(Objective):
     class_axis: int = -1
     shifted: bool = False  # each position predicts the next one's label, as in a causal language model
     name = "accuracy"
-
-    @property
-    def chance(self) -> float:
-        return 100 / self.classes
 
     def rows(self, output: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
         """[predictions, classes], and each one's label or row of probabilities."""
@@ -185,7 +143,7 @@ class Accuracy(Objective):
 
 @dataclass(frozen=True, slots=True)
 class BinaryAccuracy(Objective):
-    """One output for each label of 0 or 1. It has no level of chance, since such labels are seldom balanced."""
+    """One output for each label of 0 or 1."""
 
     probabilities: bool = False  # whether the outputs have been through a sigmoid
     name = "binary accuracy"
@@ -297,21 +255,6 @@ def by_shape(base: Objective, output: Any, labels: Any, batches: core.Batches) -
     return base
 
 
-def warn_of_averaging(host: nn.Module, batches: core.Batches, objective: OwnMetric) -> None:
-    """Try on a few batches whether the mean of the metric over them is the metric of them all."""
-    unpacked = (unpack(batch, next(host.parameters()).device) for batch in itertools.islice(batches, 3))
-    results = [(call_host(host, inputs), labels) for inputs, labels in unpacked]
-    if len({tuple(x.shape[1:] for x in all_tensors(result)) for result in results}) > 1 or len(results) < 2:
-        return
-    averaged = objective.points(torch.stack([objective.tally(*result) for result in results]).sum(0).tolist(), 0.0)
-    whole = averaged
-    with suppress(Exception):  # a metric that is written for one batch's size or structure is meant to be averaged
-        whole = objective.points(objective.tally(*joined_results(results)).tolist(), 0.0)
-    if not math.isclose(whole, averaged, rel_tol=1e-3, abs_tol=0.01):
-        finding = f"averaged over {len(results)} batches the metric is {averaged:.2f}, and of them as one {whole:.2f}"
-        warnings.warn(f"{finding}. {NEEDS_ALL}", stacklevel=2)
-
-
 @torch.no_grad()
 def choose_objective(
     host: nn.Module,
@@ -326,16 +269,9 @@ def choose_objective(
         with SigmoidWatch() as watch:
             output = call_host(host, inputs)
             if loss_function is not None:
-                loss_function(output, labels)
+                loss_function(model_output(output), labels)
         objective = by_shape(Objective(loss_function), output, labels, batches)
         if isinstance(objective, BinaryAccuracy):
             objective = replace(objective, probabilities=watch.holds_probabilities(logits_of(output)))
-        if metric is not None:
-            kind = WholeMetric if isinstance(metric, WholeSet) else OwnMetric
-            objective = kind(base=objective, metric=metric)
-        tally = objective.tally(output, labels).tolist()
-        if type(objective) is OwnMetric:
-            if math.isfinite(tally[0]) and not math.isfinite(tally[3]):
-                raise UserError(f"the metric is not finite on the first validation batch. {NEEDS_ALL}")
-            warn_of_averaging(host, batches, objective)
-    return objective
+        objective.tally(output, labels)  # so that a loss which cannot work fails here
+    return objective if metric is None else OwnMetric(base=objective, scorer=Scorer(metric))

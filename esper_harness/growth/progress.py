@@ -23,6 +23,7 @@ class Progress:
     stabilised: bool = False
     losses: list[float] = field(default_factory=list)  # validation, from before the first epoch on
     metrics: list[float] = field(default_factory=list)
+    epoch_train_losses: list[float] = field(default_factory=list)
     failures: dict[str, float] = field(default_factory=dict)
     events: list[dict[str, Any]] = field(default_factory=list)
     steps: int = 0  # of the optimiser
@@ -37,7 +38,6 @@ class Progress:
     passes: int = 0  # backward passes since the last step
     train_losses: list[Tensor] = field(default_factory=list)
     summed_losses: int = 0  # that have gone into the first of them
-    peak_rate: float = 0.0  # of the host's optimiser
     gradient_rms: dict[int, Tensor] = field(default_factory=dict)  # by slot; the host's under HOST
 
     def train_loss(self, like: Tensor) -> Tensor:
@@ -55,10 +55,8 @@ class Progress:
         self.train_losses.append(loss)
 
     def close_epoch(self) -> None:
-        self.epoch += 1
         self.acted = False
         self.epoch_steps = 0
         self.train_losses = []
         self.summed_losses = 0
-        self.peak_rate = 0.0
         self.gradient_rms = {}

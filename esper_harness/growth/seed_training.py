@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from esper_core import SeedSlot
 from esper_harness.growth.flat_optimizer import FlatOptimizer
+from esper_harness.growth.host_calls import map_tensors
 
 __all__: list[str] = []
 
@@ -37,14 +38,14 @@ def highest_rate(optimizer: Optimizer | None, key: str = "lr") -> float:
     return max((float(group.get(key) or 0) for group in groups), default=0.0)
 
 
-def after_each_step(optimizer: Optimizer, method: Callable[[], None]) -> RemovableHandle:
+def after_each_step(optimizer: Optimizer, method: Callable[[Optimizer], None]) -> RemovableHandle:
     """The method is held weakly, or the optimiser and its owner would keep each other, and the host, in memory."""
     reference = weakref.WeakMethod(method)
 
     @torch.compiler.disable  # the optimiser's step may be compiled
-    def hook(*arguments: Any) -> None:
+    def hook(stepped: Optimizer, *arguments: Any) -> None:
         if alive := reference():
-            alive()
+            alive(stepped)
 
     return optimizer.register_step_post_hook(hook)
 
@@ -73,6 +74,8 @@ class SeedTrainer:
         sound = any(
             isinstance(host_optimizer, kind) and low <= self.host_peak <= high for kind, low, high in SOUND_RATES
         )
+        if self.host_peak >= 1:  # it may be only a factor, for a scheduler that has yet to be made
+            self.host_peak = 0.0
         self.given_rate = seed_lr
         self.seed_lr = seed_lr or ("host" if sound else SEED_LR)
 
@@ -82,6 +85,11 @@ class SeedTrainer:
         base = base if base < 1 else 0.0  # a base of 1 or more is only a factor, as in the Noam schedule
         self.host_peak = max(self.host_peak, rate, base, highest_rate(self.host_optimizer, "max_lr"))
         return rate / self.host_peak if self.host_peak else 1.0
+
+    def follow_schedule_of(self, optimizer: Optimizer) -> None:
+        if optimizer is not self.host_optimizer:
+            self.host_optimizer = optimizer
+            self.host_peak = 0.0
 
     def follow_slots(self) -> None:
         """Give each new seed an optimiser, and forget the seeds that are gone."""
@@ -155,6 +163,7 @@ class SeedTrainer:
 
     def state_dict(self) -> dict[str, Any]:
         seeds = {self.slots.index(slot): optimizer.state_dict() for slot, optimizer in self.optimizers.items()}
+        seeds = map_tensors(Tensor.clone, seeds)  # views would bring the flat gradient along
         return {"seed_lr": self.seed_lr, "host_peak": self.host_peak, "seeds": seeds}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from esper_core import CausalAttention, Inputs, Layout, Place, Site, UserError, count_params, first_tensor, main_output
-from esper_harness.growth.host_calls import Example, as_example, call_host, inspecting, own_modules
+from esper_harness.growth.host_calls import Example, as_example, call_host, inspecting, model_output, own_modules
 
 __all__: list[str] = []
 
@@ -42,19 +42,28 @@ class Call:
 
 
 def record_calls(host: nn.Module, inputs: Inputs) -> list[Call]:
+    """The host's own comes last. A user's step may call only its parts. If it calls one again, that is left out."""
     calls: list[Call] = []
-    running: list[int] = []
+    running: list[tuple[int, nn.Module]] = []
+    outermost: set[nn.Module] = set()  # that have run
     clock = itertools.count()
 
     def finish(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        is_repeat = running[0][1] in outermost or host in outermost
+        started, _ = running.pop()
         tensors = {id(value) for value in (*args, *kwargs.values()) if isinstance(value, Tensor)}
-        calls.append(Call(name, module, running.pop(), next(clock), first_tensor(args, kwargs), len(tensors), output))
+        if not is_repeat:
+            calls.append(Call(name, module, started, next(clock), first_tensor(args, kwargs), len(tensors), output))
+        if not running:
+            outermost.add(module)
 
     with ExitStack() as hooks, torch.no_grad(), inspecting(host):
         for name, module in own_modules(host).items():
-            hooks.enter_context(module.register_forward_pre_hook(lambda *_: running.append(next(clock))))
+            hooks.enter_context(module.register_forward_pre_hook(lambda it, _: running.append((next(clock), it))))
             hooks.enter_context(module.register_forward_hook(functools.partial(finish, name), with_kwargs=True))
-        call_host(host, inputs)
+        output = call_host(host, inputs)
+    if host not in outermost:
+        calls.append(Call("", host, -1, next(clock), None, 0, model_output(output)))
     return calls
 
 

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 import esper_core as core
 from esper_core import SeedSlot, UserError
 from esper_harness.growth.grown_model import Group, GrownModel
-from esper_harness.growth.host_calls import all_tensors, call_host, muting, own_modules, own_parameters, unpack
-from esper_harness.growth.metrics import Objective
+from esper_harness.growth.host_calls import Through, all_tensors, call_host, muting, own_modules, own_parameters, unpack
+from esper_harness.growth.metrics import Objective, Tallies
 from esper_harness.growth.tracing import is_activation
+from esper_harness.growth.whole_set import NeedsMoreRoom
 
 __all__: list[str] = []
 
@@ -52,13 +53,14 @@ class MainPass(NamedTuple):
 class Unchanging(NamedTuple):
     """The last validation of a host in which nothing trains."""
 
-    batches: list[core.Batch]
     first_tally: Tensor
     tallies: Tensor
 
-    def holds_for(self, batches: core.Batches, first_tally: Tensor) -> bool:
-        same_batches = isinstance(batches, list | tuple) and list(map(id, batches)) == list(map(id, self.batches))
-        return same_batches and torch.equal(first_tally, self.first_tally.to(first_tally))
+
+def stamp(batches: Sequence[core.Batch]) -> list[Any]:
+    """It tells whether a list's batches have been replaced, or changed in place."""
+    numbers = [core.spread_sample(x, 64).nan_to_num().cpu() for x in all_tensors(batches)]
+    return [*map(id, batches), *torch.cat([torch.empty(0), *numbers]).tolist()]
 
 
 def is_plain(output: Any) -> bool:
@@ -102,7 +104,7 @@ def run_from(restart: Restart, host: nn.Module, inputs: core.Inputs) -> Any:
         while kinds:
             module, kind = kinds.popitem()
             module.__class__ = kind
-            del vars(module)["stand_in"]
+            vars(module).pop("stand_in", None)
 
     def stand_in(module: nn.Module) -> Any:
         if module is not restart.module:
@@ -148,12 +150,14 @@ class Validator:
         self.kept: list[tuple[core.Batch, Restart]] = []  # where each batch leaves the frozen part
         self.may_keep = True
         self.unchanging: Unchanging | None = None
+        self.stamp: list[Any] = []  # of the batches that both of those are for
 
-    def is_link(self, slot: SeedSlot) -> bool:
+    def is_link(self, slot: SeedSlot, inputs: core.Inputs) -> bool:
         """Whether the host is a plain chain, and the slot's module a link of it. A restart there needs no trial."""
         host, slots = self.model.host, self.model.slots
         reaches_back = any(other.bypass and other.site.source != other.site.place.name for other in slots)
-        return type(host).forward is nn.Sequential.forward and "." not in slot.site.place.name and not reaches_back
+        is_chain = type(host).forward is nn.Sequential.forward and not reaches_back
+        return is_chain and "." not in slot.site.place.name and not isinstance(inputs, Through)
 
     @contextmanager
     def noting(self, slots: Collection[SeedSlot], start: Restart | None) -> Iterator[dict[SeedSlot, Restart]]:
@@ -241,7 +245,6 @@ class Validator:
         if len(self.kept) == number and (number + 1) * size(restart) <= MAX_KEPT_BYTES:
             self.kept.append((batch, restart))
 
-    @torch.no_grad()
     def validate(
         self, batches: core.Batches, judged: Sequence[Group], frozen: SeedSlot | None, fixed: bool = False
     ) -> Validation:
@@ -250,40 +253,49 @@ class Validator:
         Nothing trains up to the slot `frozen`. If the model is `fixed`, nothing trains at all, and where the first
         batch gives what it gave the last time, so do the others.
         """
-        is_list = isinstance(batches, list | tuple)
+        fixed &= isinstance(batches, list | tuple)
+        if isinstance(batches, list | tuple) and (fixed or frozen):
+            earlier, self.stamp = self.stamp, stamp(batches)
+            if earlier != self.stamp:
+                self.kept = []
+                self.unchanging = None
+        eager = torch.compiler.set_stance("force_eager")
+        with torch.no_grad(), core.evaluating(self.model), core.random_stream(0, self.model.device), eager:
+            try:
+                return self.run_passes(batches, judged, frozen, fixed)
+            except NeedsMoreRoom:
+                return self.run_passes(batches, judged, frozen, fixed)
+
+    def run_passes(
+        self, batches: core.Batches, judged: Sequence[Group], frozen: SeedSlot | None, fixed: bool
+    ) -> Validation:
         few = isinstance(batches, list | tuple) and len(batches) < MIN_BATCHES
         groups = {group[0]: group for group in judged}
-        right = {slot: self.is_link(slot) for slot in groups if few or self.is_link(slot)}
         earlier, self.unchanging = self.unchanging, None
-        activations = None
-        sums: list[Tensor] = []  # for each batch, a row with all seeds and one without each group
-        kept: list[list[Any]] = []  # likewise
-        with (
-            core.evaluating(self.model),
-            core.random_stream(0, self.model.device),
-            torch.compiler.set_stance("force_eager"),
-        ):
-            for seen in self.main_passes(batches, list(groups), None if few or fixed else frozen):
-                # A slot that this batch never reached made no difference to it.
-                rows = dict.fromkeys([None, *groups], self.take_in(seen.output, seen.labels))
-                for slot in reversed(seen.restarts):  # the last first, so that what a skipped module stores is right
-                    if slot in groups:
-                        output = self.without(groups[slot], seen.restarts[slot], seen.inputs, right)
-                        rows[slot] = self.take_in(output, seen.labels)
-                sums.append(torch.stack([tally for tally, _ in rows.values()]))
-                kept.append([part for _, part in rows.values()])
-                if len(sums) == 1:
-                    activations = seen.activations
-                    if fixed and earlier and earlier.holds_for(batches, sums[0]) and activations is not None:
-                        self.unchanging = earlier
-                        return Validation(earlier.tallies, activations)
+        activations: Any = None
+        right: dict[SeedSlot, bool] = {}
+        whole = Tallies(self.objective)
+        without = {slot: Tallies(self.objective) for slot in groups}
+        for seen in self.main_passes(batches, list(groups), None if few or fixed else frozen):
+            whole.add(seen.output, seen.labels)
+            if activations is None:
+                activations = seen.activations
+                links = {slot: self.is_link(slot, seen.inputs) for slot in groups}
+                right = {slot: is_link for slot, is_link in links.items() if few or is_link}
+            for slot in groups.keys() - seen.restarts.keys():  # this batch never reached it
+                without[slot].add(seen.output, seen.labels)
+            for slot in reversed(seen.restarts):  # the last first, so that what a skipped module stores is right
+                if slot in groups:
+                    without[slot].add(self.without(groups[slot], seen.restarts[slot], seen.inputs, right), seen.labels)
+            may_skip = fixed and len(whole.by_batch) == 1
+            if may_skip and earlier and torch.equal(whole.by_batch[0].cpu(), earlier.first_tally):
+                self.unchanging = earlier
+                return Validation(earlier.tallies, activations)
         if activations is None:
             raise UserError("the validation batches are empty; pass a list or a DataLoader, which can be read again")
-        totals = zip(torch.stack(sums).sum(0), zip(*kept, strict=True), strict=True)
-        tallies = torch.stack([self.objective.complete(tally, list(parts), self.group) for tally, parts in totals])
-        if fixed and is_list:
-            self.unchanging = Unchanging(list(batches), sums[0], tallies)
+        tallies = torch.stack([own.rows(self.group) for own in (whole, *without.values())], 1).sum(0)
+        if fixed and (
+            self.group is None or whole.results is None
+        ):  # a user's metric is gathered by all ranks, so none may skip it
+            self.unchanging = Unchanging(whole.by_batch[0].cpu(), tallies)
         return Validation(tallies, activations)
-
-    def take_in(self, output: Any, labels: Any) -> tuple[Tensor, Any]:
-        return self.objective.tally(output, labels), self.objective.keep(output, labels)

@@ -4,34 +4,31 @@ A slot lives in one of its host's layers, and runs from hooks on others. Before 
 an anchor looks whether that still holds, and puts back what has come loose.
 """
 
-import itertools
-import traceback
-import warnings
-from collections.abc import Mapping, Sequence
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 import esper_core as core
 from esper_core import SeedSlot, UserError
 from esper_harness.growth.grown_model import weight_beside
-from esper_harness.growth.host_calls import own_modules, slots_of
+from esper_harness.growth.host_calls import muting, own_modules, slots_of
+from esper_harness.own_loop.saved_folders import guard_saving, stop_guarding
+from esper_harness.own_loop.seeds_file import common_start, split_seeds
 
-__all__: list[str] = []
+__all__ = ["seeds_off"]
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)  # a slot in one of these would be run as a layer
-PEFT_SAVES = "peft saves only its adapter, and leaves this model's seeds out. Save those with esper_harness.save_seeds"
 
 
 def join(*names: str) -> str:
     return ".".join(name for name in names if name)
-
-
-def common_start(paths: Sequence[Sequence[str]]) -> list[str]:
-    shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
-    return [names[0] for names in shared]
 
 
 def renamed(site: core.Site, old: str, new: str) -> core.Site:
@@ -119,8 +116,26 @@ def identities(host: nn.Module) -> set[str]:
     return {name for name, module in host.named_modules() if isinstance(module, nn.Identity)}
 
 
+def adapters_are_disabled(root: nn.Module) -> bool | None:
+    """What peft's switch says, or None for a model that has none."""
+    switches = (getattr(module, "disable_adapters", None) for module in root.modules())
+    prompts_are_on = getattr(root, "has_active_enabled_adapter", None)  # prompts have no layers
+    default = None if prompts_are_on is None else not prompts_are_on
+    return next((switch for switch in switches if isinstance(switch, bool)), default)
+
+
+def is_whole_state(root: nn.Module, state: Mapping[str, Any], prefix: str) -> bool:
+    """Whether it has all the root's own weights and statistics, under one name at least."""
+    own = split_seeds(root.state_dict(keep_vars=True))[1]
+    floats = {name: x for name, x in own.items() if isinstance(x, Tensor) and x.is_floating_point()}
+    found = {x for name, x in floats.items() if getattr(state.get(prefix + name), "shape", None) == x.shape}
+    return found.issuperset(floats.values())
+
+
 class Anchor:
     """It hangs on the model inside any wrapper, such as peft's, since that is what remains when the wrapper goes."""
+
+    has_adapters = False
 
     def __init__(self, host: nn.Module, slots: list[SeedSlot]) -> None:
         self.slots = slots
@@ -130,11 +145,44 @@ class Anchor:
         self.root = ".".join(common_start(paths))
         self.identities = identities(host)
         root = host.get_submodule(self.root)
+        self.link(root)
+        self.has_adapters = adapters_are_disabled(root) is not None
         self.hooks = [
+            root.register_forward_pre_hook(self.begin_pass, prepend=True),
             root.register_forward_pre_hook(self.before_use),
             root.register_state_dict_pre_hook(self.before_saving),
-            root.register_load_state_dict_pre_hook(self.before_use),
+            root.register_load_state_dict_pre_hook(self.before_loading),
         ]
+
+    def link(self, root: nn.Module) -> None:
+        self.module = weakref.ref(root)  # or the model would outlive its last reference
+        for slot in self.slots:
+            vars(slot)["is_off"] = self.adapters_are_off
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"module": self.module() if "module" in vars(self) else None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        root = state.pop("module", None)
+        vars(self).update(state)
+        if root is not None:
+            self.link(root)
+
+    def adapters_are_off(self) -> bool:
+        """The slots ask, since peft calls the root's `forward` directly, past its hooks."""
+        root = self.module()
+        if root is None or not (self.has_adapters or hasattr(root, "peft_config")):
+            return False
+        return bool(adapters_are_disabled(root))
+
+    def begin_pass(self, root: nn.Module, *arguments: Any) -> None:
+        if torch.compiler.is_compiling() or ModuleTracker().is_bw:
+            return
+        for slot in self.slots:
+            if slot.source is not None:
+                slot.source = None
+        if "peft" in sys.modules and any(slot.seed is not None for slot in self.slots):
+            self.has_adapters = adapters_are_disabled(root) is not None
 
     def as_host(self, root: nn.Module) -> nn.Module:
         """The root under its name, as the slots know it."""
@@ -143,8 +191,21 @@ class Anchor:
         return root
 
     def before_use(self, root: nn.Module, *arguments: Any) -> None:
-        if torch.compiler.is_dynamo_compiling():
-            return
+        if not torch.compiler.is_dynamo_compiling() or self.seems_loose(root):
+            self.put_back(root)
+
+    def seems_loose(self, root: nn.Module) -> bool:
+        """A rough look, which torch.compile can trace."""
+        start = len(self.root) + 1 if self.root else 0
+        for slot in self.slots:
+            holder = root.get_submodule(slot.site.holder[start:])
+            place = root.get_submodule(slot.site.place.name[start:])
+            if getattr(holder, slot.site.key, None) is not slot or not place._forward_hooks:
+                return True
+        return False
+
+    @torch.compiler.disable
+    def put_back(self, root: nn.Module) -> None:
         seeded = [slot for slot in self.slots if slot.seed is not None]
         host = self.as_host(root) if seeded else root
         for slot in seeded:
@@ -165,17 +226,29 @@ class Anchor:
 
     def before_saving(self, root: nn.Module, *arguments: Any) -> None:
         self.before_use(root)
-        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
-        if any(slot.seed is not None for slot in self.slots) and "get_peft_model_state_dict" in callers:
-            warnings.warn(PEFT_SAVES, stacklevel=1)
+
+    def before_loading(self, root: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """A whole state takes away the seeds that it lacks. A part of one leaves them."""
+        self.before_use(root)
+        seeded = {
+            f"{prefix}{name}.": it for name, it in root.named_modules() if it in self.slots and it.seed is not None
+        }
+        lacking = [slot for path, slot in seeded.items() if not any(key.startswith(path) for key in state)]
+        if lacking and is_whole_state(root, state, prefix):
+            for slot in lacking:
+                slot.empty(core.SlotState())
+
+
+def anchors_of(module: nn.Module) -> list[Anchor]:
+    owners = (owner_of(hook) for hook in module._forward_pre_hooks.values())
+    return list(dict.fromkeys(owner for owner in owners if isinstance(owner, Anchor)))
 
 
 def lift_anchors(host: nn.Module) -> None:
     """Put every seed in its place, under the names that it has in this host, and remove the anchors."""
+    stop_guarding(host)
     for name, module in own_modules(host).items():
-        for anchor in [owner_of(hook) for hook in module._forward_pre_hooks.values()]:
-            if not isinstance(anchor, Anchor):
-                continue
+        for anchor in anchors_of(module):
             anchor.before_use(module)
             for hook in anchor.hooks:
                 hook.remove()
@@ -189,3 +262,12 @@ def lift_anchors(host: nn.Module) -> None:
 def set_anchor(host: nn.Module) -> None:
     if slots := slots_of(host):
         Anchor(host, slots)
+        guard_saving(host)
+
+
+@contextmanager
+def seeds_off(model: nn.Module) -> Iterator[None]:
+    """`with seeds_off(model):` gives the model's own outputs, as if it had no seeds."""
+    anchored = (slot for module in model.modules() for anchor in anchors_of(module) for slot in anchor.slots)
+    with muting({*slots_of(model), *anchored}):
+        yield

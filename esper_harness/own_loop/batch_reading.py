@@ -17,6 +17,7 @@ from esper_harness.base.errors import describe
 from esper_harness.growth.host_calls import (
     Example,
     Keywords,
+    Through,
     all_tensors,
     as_example,
     call_host,
@@ -72,6 +73,8 @@ def is_usual(host: nn.Module, batch: Any) -> bool:
 @torch.no_grad()
 def find_reading(host: nn.Module, batch: Any, own_loss: bool) -> Reading:
     """The first under which the host runs."""
+    if isinstance(batch, tuple) and isinstance(batch[0], Through):
+        return as_it_is
     if is_usual(host, batch):
         return as_it_is
     errors = []
@@ -104,6 +107,13 @@ def read_with(batches: core.Batches, reading: Reading) -> core.Batches:
     if reading is as_it_is:
         return batches
     return list(map(reading, batches)) if isinstance(batches, list | tuple) else ReadBatches(batches, reading)
+
+
+def through(run: Callable[[Any], Any], batch: Any) -> core.Batch:
+    """A batch for the user's own step. Its labels, if they can be told, serve only the metric."""
+    if isinstance(batch, Mapping):
+        return Through(run, batch), labels_of(batch)
+    return Through(run, batch), batch[-1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
 
 
 def largest_batch(batches: core.Batches) -> core.Batch:
@@ -156,7 +166,11 @@ def trace_batch(host: nn.Module, batch: core.Batch, trusts_first_axis: bool) -> 
     """With the first example under which the host runs, and takes the samples for samples; or else the whole batch."""
     inputs, _ = unpack(batch, next(host.parameters()).device)
     tensors = all_tensors(inputs)
-    lists = [part for part in parts_of(inputs) or () if isinstance(part, list) and all_tensors(part)]
+    lists = [
+        part
+        for part in parts_of(inputs.batch if isinstance(inputs, Through) else inputs) or ()
+        if isinstance(part, list) and all_tensors(part)
+    ]
     listed = [Example(*(repeat_in_lists(inputs, len(part), n) for n in (2, 3))) for part in lists[:1]]
     usual = [as_example(inputs)] if tensors and tensors[0].ndim else []
     for example in itertools.chain(listed, usual, other_examples(inputs)):

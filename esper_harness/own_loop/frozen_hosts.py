@@ -1,7 +1,6 @@
 """Let a user's usual loop run on a host in which only seeds train: its backward pass, and its loss scaling."""
 
 import math
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -33,7 +32,8 @@ class OverflowSignal:
 
     def __init__(self, optimizer: Any, device: torch.device) -> None:
         self.weight = nn.Parameter(torch.zeros((), device=device))
-        self.own_optimizer = torch.optim.SGD([self.weight])
+        self.messengers = [torch.optim.SGD([self.weight])]  # a scaler hears each only once between two updates
+        self.sent = 0  # since its last update
         self.optimizer = optimizer
         self.hooks: list[Any] = []
 
@@ -41,9 +41,15 @@ class OverflowSignal:
         self.weight.grad = torch.zeros_like(self.weight)
         for overflow in overflows:
             self.weight.grad.masked_fill_(overflow.to(self.weight.device), math.inf)
+        try:
+            scaler.unscale_(self.messengers[0])
+            self.sent = 1
+        except RuntimeError:  # no update has come since the last pass, as under accumulation
+            if self.sent == len(self.messengers):
+                self.messengers.append(torch.optim.SGD([self.weight]))
+            scaler.unscale_(self.messengers[self.sent])
+            self.sent += 1
         if host_trains or self.optimizer is None:
-            with suppress(RuntimeError):  # it has been told since its last update, as under accumulation
-                scaler.unscale_(self.own_optimizer)
             return
         weights = self.optimizer.param_groups[0]["params"]
         if not any(weight is self.weight for weight in weights):

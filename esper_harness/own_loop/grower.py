@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -14,58 +14,48 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import esper_core as core
-from esper_core import BLUEPRINTS, WAIT, Action, State, UserError
+from esper_core import BLUEPRINTS, WAIT, Action, Op, State, UserError
 from esper_harness.growth.epoch_cycle import Growth
 from esper_harness.growth.generations import KNOWN_BLUEPRINTS, generation_of
 from esper_harness.growth.grown_model import GrownModel
-from esper_harness.growth.host_calls import (
-    first_numbers,
-    slots_of,
-    trainable_share,
-)
+from esper_harness.growth.host_calls import Through, first_numbers, slots_of, trainable_share
 from esper_harness.growth.identity_seeds import IDENTITY_RULES
-from esper_harness.growth.metrics import Metric
 from esper_harness.growth.progress import Progress
 from esper_harness.growth.seed_training import SeedRate
+from esper_harness.growth.whole_set import Metric
 from esper_harness.own_loop.anchoring import lift_anchors, set_anchor
 from esper_harness.own_loop.asking import Asker
 from esper_harness.own_loop.averages import Mirrors
+from esper_harness.own_loop.base_weights import differing, forget_base_if_unchanged, note_base
 from esper_harness.own_loop.frozen_hosts import OverflowSignal, allow_backward
-from esper_harness.own_loop.old_states import migrate_version_1, predates_onward_offers, widen
-from esper_harness.own_loop.optimizer_following import OptimizerFollower, inner_optimizer
+from esper_harness.own_loop.old_states import has_fewer_slots, migrate_version_1, migrate_version_2, widen
+from esper_harness.own_loop.optimizer_following import OptimizerFollower, inner_optimizer, weights_in
 from esper_harness.own_loop.report import write_report
 from esper_harness.own_loop.rollbacks import LoopGovernor
 from esper_harness.own_loop.setting_up import capped, check_amounts, check_counts, study_validation
 from esper_harness.own_loop.slot_picking import pick_slots
+from esper_harness.own_loop.sparing import spared_slots
 from esper_harness.own_loop.undoing import Undo
 from esper_harness.own_loop.wrappers import unwrap
 
 __all__ = ["Grower"]
 
-STATE_VERSION = 2
+STATE_VERSION = 3
 DECISIONS = 16  # with `steps`, unless `epochs` says otherwise
 
 
-def warn_of_masks(slot: core.SeedSlot) -> None:
-    mixes_tokens = slot.site.layout.kind != "map2d" and slot.blueprints[slot.state.blueprint or ""].receptive_field > 1
-    if slot.site.masked and mixes_tokens and not slot.branch:
-        warnings.warn(
-            f"{slot.state.blueprint} in {slot.site.place.name} mixes tokens, and knows nothing of this model's "
-            "masks or caches: padding and cached generation may change its output. IDENTITY_BLUEPRINTS is safe",
-            stacklevel=3,
-        )
-
-
-def keep_only_seeds(model: GrownModel) -> None:
+def keep_only_seeds(host: nn.Module) -> None:
     """Take away the empty slots, and all hooks that a seed does not need."""
-    lift_anchors(model.host)
-    for slot in slots_of(model.host):
-        slot.remove_from(model.host)
+    lift_anchors(host)
+    for slot in slots_of(host):
+        slot.remove_from(host)
         if slot.seed is not None:
-            slot.attach(model.host)
+            slot.attach(host)
             # A user's own blueprints may be lambdas, which would keep the model from being pickled.
             slot.blueprints = {name: KNOWN_BLUEPRINTS[name] for name in slot.blueprints.keys() & KNOWN_BLUEPRINTS}
-    set_anchor(model.host)
+    if not slots_of(host):
+        forget_base_if_unchanged(host)
+    set_anchor(host)
 
 
 class Grower:
@@ -99,13 +89,15 @@ class Grower:
         checkpoint_seeds: bool = False,
         max_params: int | None = None,
         governor: bool = True,
+        process_group: Any = None,
     ) -> None:
         started = time.perf_counter()
         check_counts(epochs, steps, validation_samples)
-        check_amounts(rent, compute_rent, seed_lr)
+        check_amounts(rent, compute_rent, seed_lr, seed)
         if controller is not None and not hasattr(controller, "act"):
             raise UserError("a controller needs a method act(states, memory), which returns (actions, memory)")
-        host, prefix, self.group = unwrap(host)
+        host, prefix, group = unwrap(host)
+        self.group = process_group if group is None else group
         frozen = trainable_share(host) == 0
         if optimizer is None and (not frozen or seed_lr == "host"):
             raise UserError(
@@ -114,14 +106,11 @@ class Grower:
         if blueprints is None:
             blueprints = getattr(controller, "blueprint_table", BLUEPRINTS)
         generation = generation_of(blueprints)
-        rules = capped(rules or generation.rules, host, max_params)
+        rules = replace(capped(rules or generation.rules, host, max_params), cull_harmful=False)
         device = next(host.parameters()).device
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         epochs = epochs or min(DECISIONS, steps or 1)
-        if epochs == 1 and controller is not None and not steps:
-            warnings.warn(
-                "with epochs=1 the controller decides only once, before any training; pass steps= instead", stacklevel=2
-            )
+        optimizers = [] if optimizer is None else [optimizer]
 
         self.undo = Undo()
         with self.undo.call():
@@ -139,42 +128,48 @@ class Grower:
                     # The first release took that axis for the samples, whatever the model made of it.
                     trusts_first_axis=not (steps or validation_samples or generation.rules == IDENTITY_RULES),
                 )
-            self.example, calls, _ = study.traced
+            example, calls, has_rows = study.traced
             self.settled_interval = study.settled_interval
             names = [name.removeprefix(prefix) for name in ([slots] if isinstance(slots, str) else slots)]
             names = names or pick_slots(host, calls, generation)
-            model = GrownModel(host, names, self.example, blueprints, rules, calls=calls)
+            note_base(host, {p for p in weights_in(optimizer) if p.requires_grad})
+            model = GrownModel(host, names, example, blueprints, rules, calls=calls)
             self.growth = Growth(
                 model,
                 inner_optimizer(optimizer),
                 study.validation,
                 epochs,
-                example=self.example,
+                example=example,
                 objective=study.objective,
                 blueprints=blueprints,
                 prices=core.Prices(float(rent), float(compute_rent)),
-                seed=self.from_rank_0(seed, device),
+                seed=self.from_rank_0(int(seed) % 2**64, device),
                 seed_lr=seed_lr or generation.seed_lr,
                 checkpoint_seeds=checkpoint_seeds,
-                governor=LoopGovernor(model, optimizer, self.undo, active=governor),
+                has_rows=has_rows,
+                governor=LoopGovernor(model, optimizers, self.undo, active=governor),
                 group=self.group,
                 autocast=autocast,
             )
-            self.growth.measurer.loss_decides = loss_function is not None and metric is None
+            if epochs == 1 and not steps and controller is not None and Asker(controller).ask(self.state) == WAIT:
+                raise UserError("with epochs=1 this controller would never plant: pass steps= instead")
             set_anchor(host)
             if frozen:  # it comes off with the first slot's hooks
                 model.slots[0].hooks.append(host.register_forward_hook(allow_backward))
             self.overflow_signal = OverflowSignal(self.growth.optimizer, device)
         self.hooks = [slot.hooks for slot in model.slots]
-        self.follower = OptimizerFollower(self.growth.optimizer, self.growth.flops.parameters, self.step_seeds)
-        self.mirrors = Mirrors(model)
+        weights = self.growth.flops.parameters
+        self.follower = OptimizerFollower(optimizers, weights, self.step_seeds, self.drop_gradients)
+        self.accumulation = getattr(optimizer, "gradient_state", None)  # Accelerate's
+        self.loss_decides = metric is None and (loss_function is not None or isinstance(example.small, Through))
+        self.mirrors = Mirrors(model, self.undo)
         self.asker = Asker(controller)
         self.steps = steps
         self.max_params = max_params
         self.resuming = False  # whether the host's weights may still be loaded, after the grower's state
         self.saved_weights: Tensor | None = None  # meanwhile, a few numbers of those that belong to that state
         self.changed = False  # whether the model has, since it was measured
-        self.reloaded = False  # whether the user has loaded weights since then
+        self.is_steered = False  # whether the user has called `act`
         self.clock = time.perf_counter()
         self.seconds = self.own_seconds = self.clock - started
 
@@ -214,32 +209,27 @@ class Grower:
     def act(self, action: Action) -> None:
         """Carry out one of `state.legal`, and begin the next epoch. Under DDP, every rank carries out rank 0's."""
         with self.call():
-            self.note_decision()
-            action = self.from_rank_0(action, self.model.device)
-            self.growth.act(action)
-            self.mirrors.follow()
-            if action.op == core.Op.GERMINATE:
-                warn_of_masks(self.model.slots[action.slot])
-            self.mirrors.warn_of_an_average_left_out(planted=action.op == core.Op.GERMINATE)
+            self.carry_out(action)
+            self.is_steered = True
 
     def step(self, loss: Tensor, scaler: torch.amp.GradScaler | None = None) -> None:
         """Call it right after each `backward`, with the loss that went into it, before gradients are clipped."""
         with self.call():
             self.check_gradients()
             trainer = self.growth.trainer
-            self.undo.note_attributes(self.progress, trainer)
+            self.undo.note_attributes(self.progress, trainer, self.growth.governor)
             self.undo.note_gradients(weight for slot in trainer.optimizers for weight in trainer.parameters(slot))
-            is_over = self.state.done and self.steps  # the seeds that stayed go on learning
-            self.growth.after_backward(loss, scaler, 0 if is_over else 1)
-            if (
-                not is_over and not self.progress.acted
-            ):  # only now, so that between epochs the model is the measured one
-                self.act(self.decide())
+            if self.accumulation is not None:  # its `backward` has divided the loss likewise
+                loss = loss.detach() / self.accumulation.num_steps
+            self.growth.after_backward(loss, scaler, 0 if self.state.done else 1)
+            # Only now, so that between epochs the model is the one that was measured.
+            if not (self.state.done or self.progress.acted):
+                self.carry_out(self.decide())
             if scaler is not None and scaler.is_enabled():
                 self.overflow_signal.send(trainer.overflows, scaler, any(self.growth.flops.trainable))
             if self.follower.is_due_after_pass(self.progress, scaler):
                 self.step_seeds()
-            self.changed = self.progress.acted or bool(is_over)
+            self.changed = self.progress.acted or self.state.done
 
     def end_epoch(self) -> State:
         """Measure, let the governor judge the epoch, and move the seeds on. With `steps`, it only returns `state`."""
@@ -253,8 +243,8 @@ class Grower:
     def mirror(self, other: nn.Module) -> None:
         """Keep a copy of the host, such as a moving average of its weights, supplied with the same seeds."""
         with self.undo.call():
-            self.undo.note_attributes(self.mirrors, *other.modules())
-            self.mirrors.add(other, self.example, self.growth.blueprints)
+            self.mirrors.add(other)
+            self.mirrors.is_watching = False
 
     def detach(self) -> nn.Module:
         """End the growth, and hand back the host with the seeds that are part of its output. Call it on every rank."""
@@ -262,23 +252,17 @@ class Grower:
         with self.call():
             self.note_decision()
             if self.changed or not self.state.done:
-                growth.measure_again()
-                cause = growth.ruin(growth.measured)
-                if cause and not (self.reloaded and growth.measured.finite):
-                    growth.roll_back(cause, growth.measured)
-                    growth.measure_again()
-                    self.warn_of_the_rollback("the last steps were")
-                self.warn_unless_finite()
-                growth.cull_harmful()
+                self.check("the last steps were")
+            self.mirrors.find_averages(has_planted=False)
             for slot in self.model.slots:
                 if slot.seed is not None and slot.state.alpha == 0:
                     slot.cull("detached", "it had not joined the model yet")
             growth.follow_slots()
             growth.state = growth.describe()
             self.mirrors.follow()
-            for model in (self.model, *self.mirrors.copies):
-                self.undo.note_attributes(*model.modules())
-                keep_only_seeds(model)
+            for host in (self.model.host, *(mirror.host for mirror in self.mirrors.copies)):
+                self.undo.note_attributes(*host.modules())
+                keep_only_seeds(host)
             self.changed = False
         growth.measurer.forget()
         self.follower.stop()
@@ -291,7 +275,7 @@ class Grower:
         return any(slot.hooks is not hooks for slot, hooks in zip(self.model.slots, self.hooks, strict=True))
 
     def report(self) -> str:
-        """What was planted where and why, and what it cost. It measures the model if that has changed.
+        """What was gained and what it costs, and what was planted. It measures the model if that has changed.
 
         Under DDP, where one rank cannot measure alone, it gives the latest measurement.
         """
@@ -307,15 +291,18 @@ class Grower:
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain types. Save it with the model's and the optimiser's, after an optimiser step."""
         with self.call():
+            trained = differing(self.model.host)
             own = {
                 "format_version": STATE_VERSION,
                 "plan": self.plan(),
                 "memory": self.asker.plain_memory,
                 "states": json.dumps([asdict(state) for state in (*self.asker.asked, self.state)]),
-                "weights": first_numbers(self.model.host),
+                "weights": first_numbers(self.model.host.parameters()),
+                "trained": [name for name, x in self.named_tensors().items() if x in trained],
                 "seconds": [self.seconds, self.own_seconds],
             }
-            return copy.deepcopy(own | self.growth.state_dict())
+            never_changed = {id(x): x for x in self.growth.governor.snapshot.values()}
+            return copy.deepcopy(own | self.growth.state_dict(), never_changed)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Continue where `state_dict` was called. The host's own state dict can be loaded before this, or after."""
@@ -326,11 +313,15 @@ class Grower:
             saved = copy.deepcopy(dict(saved))
             if version == 1:
                 migrate_version_1(saved)
-                if predates_onward_offers(saved["plan"], self.plan()):
+            if version <= 2:
+                migrate_version_2(saved)
+                if has_fewer_slots(saved["plan"], self.plan()):
                     widen(saved, self.plan(), self.growth.state_dict())
             for name, value in self.plan().items():
                 if saved["plan"][name] != value:
                     raise UserError(f"the saved grower has {name}={saved['plan'][name]}, and this one has {value}")
+            self.undo.note_attributes(*self.model.host.modules())
+            note_base(self.model.host, {x for name, x in self.named_tensors().items() if name in saved["trained"]})
             self.note_decision()
             self.undo.note_tensors(x for slot in self.model.slots for x in (*slot.parameters(), *slot.buffers()))
             self.growth.load_state_dict(saved)
@@ -349,10 +340,13 @@ class Grower:
             "blueprints": list(self.growth.blueprints),
             "metric": self.state.metric,
             "epochs": self.epochs,
-            "steps": self.steps,
             "max_params": self.max_params,
         }
-        return own | asdict(self.growth.prices) | asdict(self.model.rules)
+        rules = {name: value for name, value in asdict(self.model.rules).items() if name != "cull_harmful"}
+        return own | asdict(self.growth.prices) | rules
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        return dict(self.model.host.named_parameters()) | dict(self.model.host.named_buffers())
 
     # --------------------------------------------------------------------------------------------------- inner parts
 
@@ -369,33 +363,35 @@ class Grower:
     def note_decision(self) -> None:
         """All that an action or an epoch's end may change, but for weights."""
         growth = self.growth
-        slots = [slot for model in (self.model, *self.mirrors.copies) for slot in model.slots]
+        slots = [*self.model.slots, *(slot for mirror in self.mirrors.copies for slot in mirror.slots)]
         self.undo.note_attributes(self, self.follower, growth, growth.progress, growth.trainer, growth.governor, *slots)
 
     def catch_up(self) -> None:
         """The user has loaded other weights and seeds into the host, or a state into the grower."""
+        if self.resuming and not self.has_saved_weights():
+            raise UserError(
+                "the model and the grower's state do not belong together: the model's weights or seeds are not those "
+                "that it had when that state was saved. Load both from one checkpoint"
+            )
         self.note_decision()
         self.growth.follow_slots()
         self.mirrors.follow()
         for slot in self.model.slots:
             slot.loaded = False
         self.changed = True
-        self.reloaded = not self.resuming or not self.has_saved_weights()
-        if self.resuming and self.reloaded:
-            warnings.warn(
-                "the model and the grower's state do not belong together: the model's weights or seeds are not those "
-                "that it had when that state was saved. Load both from one checkpoint",
-                stacklevel=5,
-            )
-        if self.reloaded and not self.progress.acted:
-            self.growth.governor.take_snapshot()
+        governor = self.growth.governor
+        if not (self.resuming and governor.snapshot) and governor.weights_sum().isfinite():
+            governor.restart()
+            governor.take_snapshot()
+        if not (self.resuming or self.progress.acted):
             self.growth.state = self.growth.describe()
         self.resuming = False
 
     def has_saved_weights(self) -> bool:
-        ours = first_numbers(self.model.host)
+        """In any dtype."""
+        ours = first_numbers(self.model.host.parameters())
         saved = ours if self.saved_weights is None else self.saved_weights.cpu()
-        return ours.shape == saved.shape and torch.allclose(ours, saved, 0, 0, equal_nan=True)
+        return ours.shape == saved.shape and torch.allclose(ours, saved, 1e-2, 1e-6, equal_nan=True)
 
     def from_rank_0(self, value: Any, device: torch.device) -> Any:
         box = [value]
@@ -415,50 +411,94 @@ class Grower:
         return self.group is None or dist.get_rank(self.group) == 0
 
     def decide(self) -> Action:
+        """The controller's action. It is not offered to remove a seed that is spared."""
         if self.state.done or not self.decides or not self.growth.measured.finite:
             return WAIT
+        spared = spared_slots(self.growth, self.loss_decides)
+        legal = tuple(action for action in self.state.legal if action.op != Op.CULL or action.slot not in spared)
         with self.undo.call():
             self.undo.note_attributes(self.asker)
-            return self.asker.ask(self.state)
+            return self.asker.ask(replace(self.state, legal=legal))
 
-    def step_seeds(self) -> None:
+    def carry_out(self, action: Action) -> None:
+        self.note_decision()
+        action = self.from_rank_0(action, self.model.device)
+        self.growth.act(action, spared_slots(self.growth, self.loss_decides))
+        self.mirrors.follow()
+        self.mirrors.find_averages(has_planted=action.op == Op.GERMINATE)
+
+    def drop_gradients(self) -> None:
+        """The seeds', when the user drops the host's."""
+        trainer = self.growth.trainer
+        trainer.gradients = {}
+        for slot in trainer.optimizers:
+            for weight in trainer.parameters(slot):
+                weight.grad = None
+
+    def step_seeds(self, stepped: torch.optim.Optimizer | None = None) -> None:
         """From the optimiser's hook, the step stands even if the epoch's end fails. That is tried again."""
         if self.detached:
             return
         with self.undo.call():
             trainer = self.growth.trainer
-            self.undo.note_attributes(self.progress, trainer)
+            self.undo.note_attributes(self.progress, trainer, self.follower)
             for slot, optimizer in trainer.optimizers.items():
                 self.undo.note_optimizer(optimizer)
                 self.undo.add(setattr, slot, "incubated_steps", slot.incubated_steps)
-            self.growth.update_seeds()
-        if self.steps and not self.state.done:
-            if self.progress.steps >= self.steps * (self.progress.epoch + 1) // self.epochs:
-                with self.undo.call():
-                    self.finish_epoch()
+            self.growth.update_seeds(stepped)
+            self.follower.alone &= stepped is None
+        if self.steps and self.is_epoch_over(self.steps):
+            with self.undo.call():
+                self.finish_epoch()
+
+    def is_epoch_over(self, steps: int) -> bool:
+        if self.state.done:  # the seeds go on learning, and the governor goes on watching
+            return self.progress.epoch_steps >= self.settled_interval * steps // self.epochs
+        return self.progress.steps >= steps * (self.progress.epoch + 1) // self.epochs
 
     def finish_epoch(self) -> None:
         self.note_decision()
-        if not self.progress.acted:
-            self.act(self.decide())
+        if not (self.progress.acted or self.state.done):
+            self.carry_out(self.decide())
         started = time.perf_counter()
-        rollbacks = self.state.rollbacks
-        self.growth.end_epoch(self.settled_interval, getattr(self.controller, "may_cull", True))
+        if self.state.done:
+            self.check("the latest steps were")
+            self.progress.close_epoch()
+            self.growth.follow_slots()
+            self.growth.state = self.growth.describe()
+        else:
+            self.refuse_to_train_nothing()
+            rollbacks = self.progress.rollbacks
+            self.growth.end_epoch(self.settled_interval, getattr(self.controller, "may_cull", True))
+            self.warn_of_ruin(f"epoch {self.state.epoch} was", rollbacks)
         self.mirrors.follow()
         self.changed = False
-        self.reloaded = False
-        if self.state.rollbacks > rollbacks:
-            self.warn_of_the_rollback(f"epoch {self.state.epoch} was")
-        self.warn_unless_finite()
         now = time.perf_counter()
         self.own_seconds += now - started
         self.seconds += now - self.clock
         self.clock = now
 
-    def warn_of_the_rollback(self, what_was: str) -> None:
-        event = next(event for event in reversed(self.events) if event["event"] == "rollback")
-        warnings.warn(f"{what_was} rolled back ({event['cause']}): {event['why']}", stacklevel=4)
+    def refuse_to_train_nothing(self) -> None:
+        """After a quarter of the run. A learned controller may well leave a frozen model alone."""
+        has_run_long = self.progress.steps and self.state.epoch + 1 >= min(self.epochs, max(2, self.epochs // 4))
+        if not has_run_long or any(self.growth.flops.trainable) or self.model.groups() or self.is_steered:
+            return
+        if self.controller is None:
+            raise UserError("nothing trains: the model is frozen, and there is no controller= to plant seeds")
+        is_a_plan = not getattr(self.controller, "may_cull", True)
+        if not self.events and (is_a_plan or self.state.legal == (WAIT,)):
+            raise UserError(
+                "nothing trains: the model is frozen, and none of the controller's seeds fits its slots and max_params"
+            )
 
-    def warn_unless_finite(self) -> None:
+    def check(self, what_was: str) -> None:
+        rollbacks = self.progress.rollbacks
+        self.growth.check()
+        self.warn_of_ruin(what_was, rollbacks)
+
+    def warn_of_ruin(self, what_was: str, earlier_rollbacks: int) -> None:
+        if self.progress.rollbacks > earlier_rollbacks:
+            event = next(event for event in reversed(self.events) if event["event"] == "rollback")
+            warnings.warn(f"{what_was} rolled back ({event['cause']}): {event['why']}", stacklevel=4)
         if not self.growth.measured.finite:
-            warnings.warn("the model's loss or weights are not finite, and governor=False leaves them so", stacklevel=4)
+            warnings.warn("the model's weights are not finite, and governor=False leaves them so", stacklevel=4)

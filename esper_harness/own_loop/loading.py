@@ -1,8 +1,7 @@
-"""Save a model's seeds, and load a grown model, to use it or to train it further."""
+"""Load a grown model, to use it or to train it further."""
 
 import itertools
 import pickle
-import warnings
 import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,19 +17,20 @@ import esper_core as core
 from esper_core import UserError
 from esper_harness.base.checkpoint import check_version, load_checkpoint
 from esper_harness.base.errors import describe
-from esper_harness.base.files import write_atomic
 from esper_harness.growth.generations import KNOWN_BLUEPRINTS
 from esper_harness.growth.grown_model import GrownModel, weight_beside
 from esper_harness.growth.host_calls import own_modules, own_parameters, slots_of
-from esper_harness.own_loop.anchoring import common_start, lift_anchors, new_holder, renamed, set_anchor
+from esper_harness.own_loop.anchoring import lift_anchors, new_holder, renamed, set_anchor
+from esper_harness.own_loop.base_weights import forget_base_if_unchanged, note_base
+from esper_harness.own_loop.saved_folders import files_in, is_of_class, under_own_names
+from esper_harness.own_loop.seeds_file import ABOUT, CHECKSUM, common_start, split_seeds, trained_weights
 from esper_harness.own_loop.undoing import Undo
-from esper_harness.own_loop.wrappers import unwrap
 
-__all__ = ["load_grown", "save_seeds"]
+__all__ = ["load_grown"]
 
 EXPORT_VERSION = 3
 WRAPPER_PREFIXES = ("", "base_model.model", "base_model")  # none, and peft's
-BASE_SHAPES = "esper_base_model_shapes"  # the key that marks a file of seeds alone
+BASE_SHAPES = "esper_base_model_shapes"  # the key that marks a file of seeds of version 3
 
 
 def weights_file(file: Path) -> Path:
@@ -46,7 +46,7 @@ def load_grown(
 
     From what --export saved, it returns a `GrownModel`. From a grown host's state dict, a .pt, .ckpt or .safetensors
     file of one, or a `save_pretrained` folder, it returns `host`, with the saved weights and seeds. From a file of
-    `save_seeds`, it returns `host` with those seeds, and its own weights.
+    `save_seeds`, it returns `host` with those seeds and trained weights. If it refuses, `host` is as it was.
     """
     blueprints = {**KNOWN_BLUEPRINTS, **blueprints}
     if not isinstance(file, Mapping):
@@ -56,11 +56,16 @@ def load_grown(
     if host is None:
         raise UserError("a state dict holds no architecture: pass a fresh model as `host`")
     state = dict(file) if isinstance(file, Mapping) else read_state(file, host)
+    if any(p.is_meta for p in host.parameters()):
+        raise UserError("the host has weights on the meta device, as when device_map offloads them. Load it whole")
     undo = Undo()
     with undo.call():
         undo.note_attributes(*host.modules())
         lift_anchors(host)
-        load_state(host, state, blueprints)
+        note_base(host)
+        load_state(host, state, blueprints, Path("the state" if isinstance(file, Mapping) else file), undo)
+        if not any(slot.seed is not None for slot in slots_of(host)):
+            forget_base_if_unchanged(host)
         set_anchor(host)
     return host
 
@@ -75,19 +80,6 @@ def is_export(file: Path) -> bool:
         return any(name.endswith("/esper.json") for name in archive.namelist())
 
 
-def save_seeds(model: nn.Module, path: str | Path) -> None:
-    """Write the model's seeds alone, as safetensors. `load_grown(path, base_model)` puts them on a model."""
-    host = unwrap(model).host
-    seeds, _ = split_seeds(host.state_dict())
-    if not seeds:
-        warnings.warn(f"the model has no seeds, so {path} holds none", stacklevel=2)
-    tensors = {prefix + name: x for prefix, seed in seeds.items() for name, x in seed.items()}
-    tensors = {name: x.detach().cpu().contiguous() for name, x in tensors.items()}
-    shapes = {prefix: shapes_beside(host, site_in(host, prefix, seed)) for prefix, seed in seeds.items()}
-    tensors[BASE_SHAPES] = core.to_record(shapes)
-    write_atomic(Path(path), safetensors.torch.save(tensors))
-
-
 def load_export(file: Path, host: nn.Module | None, blueprints: core.Blueprints) -> GrownModel:
     saved = load_checkpoint(file if file.name.endswith(".grown.pt") else weights_file(file), needs="grown model")
     about = saved["about"]
@@ -99,8 +91,15 @@ def load_export(file: Path, host: nn.Module | None, blueprints: core.Blueprints)
     if host is None:
         host = (core.gpt_host if len(shape) == 1 else core.cnn_host)(*saved["built_in"])
     example = torch.zeros(2, *shape, dtype=getattr(torch, dtype), device=next(host.parameters()).device)
-    model = GrownModel(host, saved["slots"], example, blueprints)
-    model.load_state_dict(saved["grown model"])
+    undo = Undo()
+    with undo.call():
+        undo.note_attributes(*host.modules())
+        undo.note_tensors([*host.parameters(), *host.buffers()])
+        model = GrownModel(host, saved["slots"], example, blueprints)
+        try:
+            model.load_state_dict(saved["grown model"])
+        except RuntimeError as error:
+            raise UserError(f"{file} does not fit this host: {str(error)[:600]}") from error
     return model
 
 
@@ -110,7 +109,7 @@ def is_safetensors(file: Path) -> bool:
 
 
 def read_state(path: Path, host: nn.Module) -> dict[str, Any]:
-    files = sorted(path.glob("model*.safetensors")) if path.is_dir() else [path] * path.is_file()
+    files = files_in(path) if path.is_dir() else [path] * path.is_file()
     if not files:
         raise UserError(f"there is no saved model at {path}")
     try:
@@ -119,17 +118,12 @@ def read_state(path: Path, host: nn.Module) -> dict[str, Any]:
         state = {key: value for file in files for key, value in safetensors.torch.load_file(file).items()}
     except (RuntimeError, EOFError, KeyError, IndexError, pickle.UnpicklingError, safetensors.SafetensorError) as error:
         raise UserError(f"{path} is damaged, or is not a state dict: {describe(error).splitlines()[0]}") from error
-    if path.is_dir() and hasattr(host, "from_pretrained"):  # it may save the host's own weights under other names
-        seeds = {prefix + name: x for prefix, seed in split_seeds(state)[0].items() for name, x in seed.items()}
-        return type(host).from_pretrained(path).state_dict() | seeds  # type: ignore[attr-defined]
+    own = split_seeds(state)[1]
+    if path.is_dir() and is_of_class(host, "PreTrainedModel") and ABOUT not in own:
+        names = split_seeds(host.state_dict())[1].keys()
+        if with_tied_weights(host, own).keys() != names:
+            return under_own_names(host, path) | {key: state[key] for key in state.keys() - own.keys()}
     return state
-
-
-def split_seeds(state: Mapping[str, Any]) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
-    """Each seed's entries by their prefix, and the host's own."""
-    prefixes = tuple(key.removesuffix(core.RECORD) for key in state if key.endswith(core.RECORD))
-    seeds = {p: {key.removeprefix(p): state[key] for key in state if key.startswith(p)} for p in prefixes}
-    return seeds, {key: value for key, value in state.items() if not key.startswith(prefixes)}
 
 
 def site_in(host: nn.Module, prefix: str, seed: Mapping[str, Tensor]) -> core.Site:
@@ -166,7 +160,7 @@ def slot_at(host: nn.Module, site: core.Site, blueprints: core.Blueprints) -> co
     return slot
 
 
-def load_state(host: nn.Module, state: dict[str, Any], blueprints: core.Blueprints) -> None:
+def load_state(host: nn.Module, state: dict[str, Any], blueprints: core.Blueprints, source: Path, undo: Undo) -> None:
     """The saved seeds take the place of any that the host has."""
     if "pytorch-lightning_version" in state:
         state = state["state_dict"]
@@ -176,19 +170,32 @@ def load_state(host: nn.Module, state: dict[str, Any], blueprints: core.Blueprin
             "did: GrownModel(host, slots, example).load_state_dict(state)"
         )
     seeds, own = split_seeds(state)
+    is_whole = own.keys().isdisjoint([ABOUT, CHECKSUM, BASE_SHAPES])
+    weights = trained_weights(host, state, source) if ABOUT in own or CHECKSUM in own else {}
     sites = {prefix: site_in(host, prefix, seed) for prefix, seed in seeds.items()}
+    for prefix, shapes in core.from_record(own[BASE_SHAPES]).items() if BASE_SHAPES in own else ():
+        check_shapes(host, sites[prefix], shapes)
     for slot in slots_of(host):
         slot.empty(core.SlotState())
         slot.loaded = True
-    if BASE_SHAPES in own:
-        for prefix, shapes in core.from_record(own[BASE_SHAPES]).items():
-            check_shapes(host, sites[prefix], shapes)
-    else:
-        load_own_weights(host, own)
-    for prefix, seed in seeds.items():
-        slot = slot_at(host, sites[prefix], blueprints)
-        slot.become(core.from_record(seed.pop(core.RECORD)), weight_beside(host, slot.site.holder))
-        slot.load_state_dict(seed)
+    if is_whole:
+        weights = with_tied_weights(host, without_wrapper_prefix(host, own))
+    present = host.state_dict(keep_vars=True)
+    undo.note_tensors({present[name] for name in weights if is_filled(present.get(name))}, "cpu")
+    try:
+        host.load_state_dict(weights, strict=is_whole)
+        for prefix, seed in seeds.items():
+            slot = slot_at(host, sites[prefix], blueprints)
+            slot.become(core.from_record(seed.pop(core.RECORD)), weight_beside(host, slot.site.holder))
+            slot.load_state_dict(seed)
+    except RuntimeError as error:
+        raise UserError(f"{source} does not fit this host: {str(error)[:600]}") from error
+    if not is_whole:
+        note_base(host, {present[name] for name in weights})
+
+
+def is_filled(entry: Any) -> bool:
+    return isinstance(entry, Tensor) and not nn.parameter.is_lazy(entry)
 
 
 def shapes_beside(host: nn.Module, site: core.Site) -> dict[str, list[int]]:
@@ -206,23 +213,16 @@ def check_shapes(host: nn.Module, site: core.Site, saved: Mapping[str, list[int]
             raise UserError(f"these seeds grew on another model: {difference}")
 
 
-def load_own_weights(host: nn.Module, state: dict[str, Any]) -> None:
-    """A wrapper's prefix, such as DDP's, is dropped."""
+def without_wrapper_prefix(host: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """Such as DDP's."""
     names = host.state_dict().keys()
     prefixes = sorted({key.removesuffix(name) for name in list(names)[:4] for key in state if key.endswith(name)})
     prefix = max(prefixes, key=lambda prefix: sum(prefix + name in state for name in names), default="")
-    state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-    for group in tied_names(host):  # safetensors holds a tied weight once
-        if saved := group & state.keys():
-            state = dict.fromkeys(group, state[min(saved)]) | state
-    try:
-        host.load_state_dict(state)
-    except RuntimeError as error:
-        raise UserError(f"the saved state does not fit this host: {str(error)[:600]}") from error
+    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
 
 
-def tied_names(host: nn.Module) -> list[set[str]]:
-    names: dict[Tensor, set[str]] = {}
-    for name, parameter in host.named_parameters(remove_duplicate=False):
-        names.setdefault(parameter, set()).add(name)
-    return [group for group in names.values() if len(group) > 1]
+def with_tied_weights(host: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """Safetensors holds each only once."""
+    weights = dict(host.named_parameters(remove_duplicate=False))
+    saved = {weight: state[name] for name, weight in weights.items() if name in state}
+    return {name: saved[weight] for name, weight in weights.items() if weight in saved} | state

@@ -1,6 +1,9 @@
-"""Bring a grower's state of format version 1 up to date."""
+"""Bring a grower's state of an earlier format version up to date."""
 
+import math
 from typing import Any
+
+import torch
 
 import esper_core as core
 
@@ -15,13 +18,23 @@ def migrate_version_1(saved: dict[str, Any]) -> None:
     in_snapshot = [i for i, path in enumerate(paths) if any(name.startswith(path) for name in saved["snapshot"])]
     saved["good_seeds"] = {i: core.to_record(records[i]) for i in in_snapshot if records[i]["state"]["blueprint"]}
     saved["plan"]["max_params"] = None
-    saved |= {"memory": None, "weights": None, "rates": [], "start_loss": saved["progress"]["losses"][0]}
+    saved |= {"memory": None, "weights": None}
 
 
-def predates_onward_offers(saved: dict[str, Any], own: dict[str, Any]) -> bool:
-    """Of two growers' plans. The same program now gets more offers from `general`, and with them more slots."""
+def migrate_version_2(saved: dict[str, Any]) -> None:
+    progress = saved["progress"]
+    progress.pop("peak_rate", None)
+    progress["epoch_train_losses"] = [saved["measured"][2]] * len(progress["losses"])
+    saved["history"] = [loss for loss, _ in saved["history"]]
+    saved |= {"highest_loss": torch.tensor(math.nan), "doubtful": False, "restarted": True, "losses": []}
+    saved |= {"statistics": [], "largest_move": torch.zeros(()), "trained": []}
+
+
+def has_fewer_slots(saved: dict[str, Any], own: dict[str, Any]) -> bool:
+    """Of two growers' plans. The same program may now get more slots, and from `general` more offers."""
     singles = [name for name in own["blueprints"] if not name.endswith("_onward")]
-    return saved["blueprints"] == singles != own["blueprints"] and set(saved["slots"]) <= set(own["slots"])
+    differs = (saved["slots"], saved["blueprints"]) != (own["slots"], own["blueprints"])
+    return differs and saved["blueprints"] in (singles, own["blueprints"]) and set(saved["slots"]) <= set(own["slots"])
 
 
 def widen(saved: dict[str, Any], plan: dict[str, Any], fresh: dict[str, Any]) -> None:

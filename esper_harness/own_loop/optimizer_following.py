@@ -1,6 +1,7 @@
-"""Seeds step when the user's optimiser does. This finds out when that is."""
+"""Seeds step when the user's optimiser does, and lose their gradients when it does. This finds out when that is."""
 
-import warnings
+import gc
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,27 +24,79 @@ def inner_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
-class OptimizerFollower:
-    """A hook calls `on_step`. With no optimiser, or one that has stopped stepping, the methods say when to step."""
+def weights_in(optimizer: Any) -> set[Tensor]:
+    return {p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
 
-    def __init__(self, optimizer: Any, weights: Sequence[nn.Parameter], on_step: Callable[[], None]) -> None:
-        self.optimizer = optimizer
+
+def optimizers_of(weights: Sequence[Tensor]) -> list[torch.optim.Optimizer]:
+    """All in this process that hold one of them. A weight has no link to its optimiser, so this is slow."""
+    found = (item for item in gc.get_objects() if issubclass(type(item), torch.optim.Optimizer))
+    return [it for it in found if "_optimizer_step_post_hooks" in vars(it) and not weights_in(it).isdisjoint(weights)]
+
+
+class ZeroGrad:
+    """In place of an optimiser's `zero_grad`, which has no hook. It keeps nothing alive."""
+
+    def __init__(self, optimizer: Any, method: Callable[[], None]) -> None:
+        self.optimizer = weakref.ref(optimizer)
+        self.method = weakref.WeakMethod(method)
+        vars(optimizer)["zero_grad"] = self
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        optimizer: Any = self.optimizer()
+        type(optimizer).zero_grad(optimizer, *args, **kwargs)
+        if method := self.method():
+            method()
+
+    def remove(self) -> None:
+        optimizer = self.optimizer()
+        if optimizer is not None and vars(optimizer).get("zero_grad") is self:
+            del vars(optimizer)["zero_grad"]
+
+
+class OptimizerFollower:
+    """Hooks call `on_step` and `on_zero_grad`. With no optimiser that steps, the methods say when to step."""
+
+    def __init__(
+        self,
+        optimizers: list[Any],  # the user's, if there is one. Any that takes its place is added
+        weights: Sequence[nn.Parameter],
+        on_step: Callable[[Any], None],
+        on_zero_grad: Callable[[], None],
+    ) -> None:
+        self.optimizers = optimizers
         self.weights = weights
-        self.hook = after_each_step(optimizer, on_step) if hasattr(optimizer, "register_step_post_hook") else None
-        self.alone = self.hook is None  # the seeds then step after every backward pass
+        self.on_step = weakref.WeakMethod(on_step)
+        self.on_zero_grad = weakref.WeakMethod(on_zero_grad)
+        self.hooks: list[Any] = []
+        for optimizer in map(inner_optimizer, optimizers):
+            if hasattr(optimizer, "register_step_post_hook"):
+                self.follow(optimizer)
+        self.alone = not self.hooks  # the seeds then step after every backward pass
         self.scaled = False  # a loss scaler may skip any number of steps
         self.watched: tuple[Tensor, Tensor] | None = None  # a weight, and its first numbers after the last step
+
+    def follow(self, optimizer: Any) -> None:
+        if on_step := self.on_step():
+            self.hooks.append(after_each_step(optimizer, on_step))
+        self.follow_zero_grad(optimizer)
+
+    def follow_zero_grad(self, optimizer: Any) -> None:
+        on_zero_grad = self.on_zero_grad()
+        if on_zero_grad and isinstance(vars(optimizer).get("zero_grad"), ZeroGrad | None):
+            self.hooks.append(ZeroGrad(optimizer, on_zero_grad))
 
     def is_due_after_pass(self, progress: Progress, scaler: torch.amp.GradScaler | None) -> bool:
         self.scaled = scaler is not None and scaler.is_enabled()
         if not self.alone and self.host_moved_unseen(progress.passes):
-            self.go_alone()
+            self.follow_others()
         return self.alone
 
     def is_due_at_epoch_end(self, progress: Progress) -> bool:
         never_stepped = progress.passes > 0 and not progress.epoch_steps and not self.scaled
         if never_stepped:
-            self.go_alone()
+            self.follow_others()
         return never_stepped
 
     def host_moved_unseen(self, passes: int) -> bool:
@@ -51,23 +104,26 @@ class OptimizerFollower:
         if passes == 1:
             weight = next((p for p in reversed(self.weights) if p.grad is not None), None)
             self.watched = None if weight is None else (weight, watched_numbers(weight).clone())
-        # SAM and L-BFGS move the weights between the passes of one step.
-        elif self.watched and passes in WATCHED_PASSES and not isinstance(self.optimizer, torch.optim.LBFGS):
+        elif self.watched and passes in WATCHED_PASSES:
             watched, earlier = self.watched
-            return not torch.allclose(watched_numbers(watched).to(earlier), earlier, 0, 0, equal_nan=True)
+            moves_between_passes = isinstance(inner_optimizer(self.optimizers[0]), torch.optim.LBFGS)
+            moved = not torch.allclose(watched_numbers(watched).to(earlier), earlier, 0, 0, equal_nan=True)
+            return moved and not moves_between_passes
         return False
 
-    def go_alone(self) -> None:
-        warnings.warn(
-            "the optimizer that the grower was given does not step any more, so from now on the seeds step in every "
-            "grower.step. To follow another optimizer, make a new Grower; it takes the seeds over",
-            stacklevel=4,
-        )
-        self.alone = True
+    def follow_others(self) -> None:
+        """Where there is none, the user moves the weights by hand, or not at all."""
+        known = list(map(inner_optimizer, self.optimizers))
+        others = [optimizer for optimizer in optimizers_of(self.weights) if optimizer not in known]
+        for optimizer in others:
+            self.follow(optimizer)
+        self.optimizers += others
+        self.alone = not others
+        self.watched = None
 
     def stop(self) -> None:
-        if self.hook is not None:
-            self.hook.remove()
+        for hook in self.hooks:
+            hook.remove()
 
 
 def watched_numbers(weight: Tensor) -> Tensor:

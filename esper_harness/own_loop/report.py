@@ -1,13 +1,13 @@
-"""A grower's report: what was planted where and why, and what it cost."""
+"""A grower's report: what was gained and what it costs; then what was planted where, and why."""
 
 import itertools
-import math
 from types import MappingProxyType
 from typing import Any
 
-from esper_harness.growth.epoch_cycle import CONTRIBUTION_NOISE, Growth
+from esper_harness.growth.epoch_cycle import Growth, noise_points
 from esper_harness.growth.grown_model import Group
 from esper_harness.growth.measuring import Measurement
+from esper_harness.own_loop.sparing import only_training_has_gained
 
 __all__: list[str] = []
 
@@ -16,7 +16,7 @@ TOLD_EVENTS = MappingProxyType(
         "germinated": "planted {blueprint} in {slot}",
         "culled": "removed {blueprint} from {slot}",
         "fossilized": "made {blueprint} in {slot} permanent",
-        "rollback": "rolled back for a {cause}",
+        "rollback": "undid a {cause}",
     }
 )
 
@@ -29,15 +29,21 @@ def seed_line(group: Group, growth: Growth, seen: Measurement) -> str:
     )
     start = f"{places} {has} {group[0].state.blueprint}: {size}; {it}"
     found = seen.slots[growth.model.slots.index(group[0])]
+    if group[0] in growth.starved:
+        return f"{start} {has} had no gradient yet."
     if found.contribution_points is None:
         return f"{start} {is_} not measured yet."
     points = found.contribution_points * len(group)
-    noise = 2 * CONTRIBUTION_NOISE / math.sqrt(seen.labels)
+    noise = noise_points(seen.labels)
     line = f"{start} {contributes} {points:+.2f} points."
     if abs(points) < noise:
         line += f" That is within the noise of {seen.labels:,.0f} validation labels, about {noise:.2f} points."
-    if points <= 0 and found.spared:
-        line += " Your loss is lower with it; pass metric= to judge by a measure of your own."
+    if points <= 0 and found.lowers_loss:
+        line += " The measures disagree: the validation loss is lower with these seeds. They stay."
+    elif points <= 0 and only_training_has_gained(growth, group):
+        line += " The measures disagree: your training loss has fallen since these seeds came. They stay."
+    elif points < -noise:
+        line += " The model does better without them, as seeds_off(model) shows."
     return line
 
 
@@ -71,26 +77,54 @@ def event_lines(events: list[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def write_report(growth: Growth, seen: Measurement, has_controller: bool, own_seconds: float, seconds: float) -> str:
-    state, model = growth.state, growth.model
-    lines = [
-        f"After {state.epoch} of {state.epochs} epochs, the validation {state.metric} is {seen.metric:.2f}. "
-        f"It began at {state.start_accuracy:.2f}."
-    ]
-    told = [event for event in growth.events if event["event"] in TOLD_EVENTS]
-    lines += event_lines(told)
-    lines += [seed_line(group, growth, seen) for group in model.groups()]
+def gain_line(growth: Growth, seen: Measurement) -> str:
+    state = growth.state
+    metric = "metric" if state.metric == "own metric" else state.metric
+    line = (
+        f"The validation {metric} went from {state.start_accuracy:.2f} to {seen.metric:.2f}, and the validation loss "
+        f"from {state.start_loss:.4g} to {seen.loss:.4g}."
+    )
+    if growth.progress.unmeasured_epochs and seen is growth.measured:
+        line += " Those are the last figures that were measured; the model has trained on since."
+    if any(growth.flops.trainable) and growth.model.groups():
+        line += " The model's own weights trained too, so not all of that is due to what was added."
+    return line
 
+
+def cost_line(growth: Growth, own_seconds: float, seconds: float) -> str:
+    model = growth.model
     added = model.params - model.host_params
-    if not added and any(event["event"] == "germinated" for event in told):
-        lines.append("The model has no seeds.")
-    elif not added:
-        lines.append(f"Nothing was planted: {why_nothing_was_planted(growth, has_controller)}.")
     usage = growth.usage()
     training = max(0, growth.progress.train_flops / (growth.progress.twin_flops or 1) - 1)
     inference = max(0, usage.inference_flops / (usage.twin_inference_flops or 1) - 1)
-    lines.append(
-        f"Cost: {added:,} parameters ({added / model.host_params:+.1%}), {inference:+.1%} inference FLOPs and "
-        f"{training:+.1%} training FLOPs. Setting up and measuring took {own_seconds:.1f} s of {seconds:.1f} s."
+    return (
+        f"Cost: {added:,} more parameters ({added / model.host_params:+.1%}), {inference:.1%} more computation for "
+        f"each prediction, and {training:.1%} more in training. Setting up and measuring took {own_seconds:.1f} s "
+        f"of {seconds:.1f} s."
     )
-    return "\n".join(lines)
+
+
+def write_report(growth: Growth, seen: Measurement, has_controller: bool, own_seconds: float, seconds: float) -> str:
+    groups = growth.model.groups()
+    told = [event for event in growth.events if event["event"] in TOLD_EVENTS]
+    lines = [gain_line(growth, seen), cost_line(growth, own_seconds, seconds)]
+    lines += [seed_line(group, growth, seen) for group in groups]
+    if not groups and any(event["event"] == "germinated" for event in told):
+        lines.append("The model has no seeds.")
+    elif not groups:
+        lines.append(f"Nothing was planted: {why_nothing_was_planted(growth, has_controller)}.")
+    lines.append(f"After {growth.state.epoch} of {growth.state.epochs} epochs{', this has happened:' if told else '.'}")
+    return "\n".join(lines + event_lines(told))
+
+
+def logged_figures(growth: Growth) -> dict[str, float]:
+    """For a trainer's log."""
+    state = growth.state
+    return {
+        "growth/seeds": sum(map(len, growth.model.groups())),
+        "growth/added_parameters": growth.model.params - growth.model.host_params,
+        "growth/contribution": sum(slot.contribution_points or 0.0 for slot in state.slots),
+        "growth/validation_metric": state.val_accuracy,
+        "growth/validation_loss": state.val_loss,
+        "growth/rollbacks": state.rollbacks,
+    }

@@ -14,7 +14,8 @@ import esper_core as core
 from esper_core import UserError
 from esper_harness.base.errors import describe
 from esper_harness.growth.host_calls import is_mostly_frozen, own_parameters
-from esper_harness.growth.metrics import Metric, Objective, choose_objective
+from esper_harness.growth.metrics import Objective, choose_objective
+from esper_harness.growth.whole_set import Metric
 from esper_harness.own_loop.batch_reading import Traced, find_reading, largest_batch, read_with, trace_batch
 from esper_harness.own_loop.subsampling import MAX_STREAMED_BATCHES, SamplePlan, draw_sample, samples_in, seems_endless
 
@@ -25,13 +26,13 @@ def check_counts(epochs: int | None, steps: int | None, validation_samples: int 
     if epochs is None and steps is None:
         raise UserError("give the grower epochs, or steps=: it needs to know how long the training is")
     for name, count in {"epochs": epochs, "steps": steps, "validation_samples": validation_samples}.items():
-        if count is not None and not (count >= 1 and count == int(count)):
+        if count is not None and not (count >= 1 and float(count).is_integer()):
             raise UserError(f"{name} must be at least 1, and whole, not {count}")
     if epochs and steps and epochs > steps:
         raise UserError(f"{epochs} decisions (epochs) do not fit into {steps} steps")
 
 
-def check_amounts(rent: Any, compute_rent: Any, seed_lr: Any) -> None:
+def check_amounts(rent: Any, compute_rent: Any, seed_lr: Any, seed: Any) -> None:
     def is_finite(number: Any) -> bool:
         return isinstance(number, numbers.Real | Tensor) and math.isfinite(number)
 
@@ -40,6 +41,8 @@ def check_amounts(rent: Any, compute_rent: Any, seed_lr: Any) -> None:
             raise UserError(f"{name} must be a finite number, not {price!r}")
     if seed_lr not in (None, "host") and not (is_finite(seed_lr) and seed_lr > 0):
         raise UserError(f"seed_lr must be a finite number, above 0, not {seed_lr!r}")
+    if not isinstance(seed, numbers.Integral):
+        raise UserError(f"seed must be a whole number, not {seed!r}")
 
 
 class Study(NamedTuple):

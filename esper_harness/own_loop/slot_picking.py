@@ -17,11 +17,23 @@ NOT_A_PLACE = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.Flatten, nn.Dropou
 OUTSIDE_THE_BLOCKS = (nn.Embedding, nn.LayerNorm, nn.RMSNorm)
 
 
+def ancestors(name: str) -> list[str]:
+    path = name.split(".")
+    return [".".join(path[:depth]) for depth in range(1, len(path))]
+
+
+def evenly_spread(names: Sequence[str], most: int) -> list[str]:
+    count = min(len(names), most)
+    return [names[round(i * (len(names) - 1) / max(1, count - 1))] for i in range(count)]
+
+
 class Outline:
     """A host's modules, as one forward pass shows them."""
 
     def __init__(self, host: nn.Module, calls: Sequence[Call]) -> None:
         self.modules = own_modules(host)
+        layers = (name for name, module in self.modules.items() if isinstance(module, MATRIX_LAYERS))
+        self.with_matrix_layers = {outer for name in layers for outer in (name, *ancestors(name))}
         self.problems = slot_problems(host, calls)
         self.calls = {call.name: call for call in calls}
         self.logits = output_part(calls[-1].output, "logits")
@@ -41,11 +53,8 @@ class Outline:
         widths = {self.logits.shape[1], self.logits.shape[-1]} if self.logits.ndim > 1 else {1}
         return output.numel() == self.logits.numel() or bool(widths & {output.shape[1], output.shape[-1]})
 
-    def inside(self, name: str) -> list[nn.Module]:
-        return [module for other, module in self.modules.items() if f"{other}.".startswith(f"{name}.")]
-
     def has_weights(self, name: str) -> bool:
-        return any(isinstance(module, MATRIX_LAYERS) for module in self.inside(name))
+        return name in self.with_matrix_layers
 
     def size(self, name: str) -> int:
         return sum(p.numel() for p in own_parameters(self.modules[name]))
@@ -76,40 +85,55 @@ class Outline:
             parts = [name for name in parts if name != largest] + self.parts(largest)
         return self.ends_among(parts)
 
-    def repeated_blocks(self) -> list[str]:
-        """The outermost modules of the one class, of those that a container holds, that has the most parameters."""
-        by_class: dict[type, list[str]] = {}
+    def blocks_by_class(self) -> list[list[str]]:
+        """For each class, its outermost modules that a container holds. The class with the most parameters is first."""
+        parents = {name.rpartition(".")[0] for name in self.modules}
+        by_class: dict[type, set[str]] = {}
         for name, module in self.modules.items():
-            listed = isinstance(self.modules.get(name.rpartition(".")[0]), nn.Sequential | nn.ModuleList)
-            has_matrix = any(p.ndim > 1 for p in own_parameters(module))  # GPT-2's layers are no nn.Linear
-            if not (listed and self.usable(name) and len(self.inside(name)) > 1 and has_matrix):
+            listed = isinstance(self.container(name), nn.Sequential | nn.ModuleList)
+            if not (listed and self.usable(name) and name in parents):
                 continue
-            names = by_class.setdefault(type(module), [])
-            if not name.startswith(tuple(f"{other}." for other in names)) and not self.is_output(name):
-                names.append(name)
-        repeated = [names for names in by_class.values() if len(names) > 1]
-        return self.in_order(max(repeated, key=lambda names: sum(map(self.size, names)), default=[]))
+            has_matrix = any(p.ndim > 1 for p in own_parameters(module))  # GPT-2's layers are no nn.Linear
+            names = by_class.setdefault(type(module), set())
+            if has_matrix and names.isdisjoint(ancestors(name)) and not self.is_output(name):
+                names.add(name)
+        classes = [self.in_order(list(names)) for names in by_class.values() if names]
+        return sorted(classes, key=lambda names: -sum(map(self.size, names)))
+
+    def container(self, name: str) -> nn.Module | None:
+        return self.modules.get(name.rpartition(".")[0])
+
+    def stacks(self) -> list[list[str]]:
+        """The largest class of repeated blocks, and any list of layers apart from it, such as an encoder's."""
+        classes = self.blocks_by_class()
+        stacks = [names for names in classes if len(names) > 1][:1]
+        for names in classes:
+            taken = {name for stack in stacks for name in stack}
+            around = {outer for name in taken for outer in (name, *ancestors(name))}
+            apart = [name for name in names if name not in around and taken.isdisjoint(ancestors(name))]
+            if layers := [name for name in apart if isinstance(self.container(name), nn.ModuleList)]:
+                stacks.append(layers)
+        return stacks if sum(map(len, stacks)) > 1 else []
 
 
 def pick_slots(host: nn.Module, calls: Sequence[Call], generation: Generation) -> list[str]:
-    """Evenly spread among the model's repeated blocks or, if it has none, the ends of its layers."""
+    """Evenly spread in each of the model's stacks of blocks or, if it has none, among the ends of its layers."""
     outline = Outline(host, calls)
     ends = outline.ends_of_blocks()
     returns_a_tensor = isinstance(outline.calls[""].output, Tensor)
     is_language_model = any(isinstance(outline.modules[name], OUTSIDE_THE_BLOCKS) for name in ends)
     if generation.slots_at_stage_ends and returns_a_tensor and not is_language_model:
-        found = ends
+        stacks = [ends]
     else:
-        found = outline.repeated_blocks() or ends
-    if not found:
+        stacks = outline.stacks() or [ends]
+    if not stacks[0]:
         problems = Counter(problem for name, problem in outline.problems.items() if problem and outline.size(name))
         cause = "".join(f"Of its modules, {count} cannot have one: each {why}. " for why, count in problems.items())
         raise UserError(
             f"--slots: found no place for a slot in this host; name some modules. {cause}"
             "A slot must fire once, and get a float tensor with 2, 3 or 4 axes"
         )
-    count = min(len(found), generation.most_slots)
-    names = [found[round(i * (len(found) - 1) / max(1, count - 1))] for i in range(count)]
+    names = [name for stack in stacks for name in evenly_spread(stack, generation.most_slots)]
     if generation.pairs_slots:
         norms = (opening_norm(outline.calls[name], calls) for name in names)
         names += [norm.name for norm in norms if norm and outline.usable(norm.name)]

@@ -6,14 +6,14 @@ import math
 import operator
 import random
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 import esper_core as core
-from esper_harness.growth.host_calls import all_tensors, concatenated, labels_of, map_tensors, parts_of, unpack
+from esper_harness.growth.host_calls import all_tensors, concatenated, has_rows, labels_of, map_tensors, unpack
 from esper_harness.own_loop.batch_reading import Reading
 
 __all__: list[str] = []
@@ -56,17 +56,6 @@ class SamplePlan(NamedTuple):
 class Sample(NamedTuple):
     batches: list[core.Batch]
     settled_interval: int  # the decisions between two validations of a settled model
-
-
-def leaves(value: Any) -> list[Any]:
-    parts = parts_of(value)
-    return [value] if parts is None else [leaf for part in parts for leaf in leaves(part)]
-
-
-def has_rows(batch: core.Batch) -> bool:
-    """Whether it is all tensors, with one row for each sample."""
-    parts = [part for part in leaves(batch) if part is not None]
-    return all(isinstance(x, Tensor) and x.ndim and len(x) == len(parts[0]) for x in parts)
 
 
 def samples_in(batch: core.Batch) -> int:

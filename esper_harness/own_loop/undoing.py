@@ -53,6 +53,16 @@ class Undo:
         finally:
             self.steps = None
 
+    @contextmanager
+    def trial(self) -> Iterator["Undo"]:
+        """What is noted is put back in any case."""
+        steps = self.steps = []
+        try:
+            yield self
+        finally:
+            for step in reversed(steps):
+                step()
+
     def add(self, step: Callable[..., object], *arguments: Any) -> None:
         assert self.steps is not None
         self.steps.append(functools.partial(step, *arguments))
@@ -64,9 +74,9 @@ class Undo:
             contents = [(value, value.copy()) for value in saved.values() if isinstance(value, CONTAINERS)]
             self.add(put_back, thing, saved, contents)
 
-    def note_tensors(self, tensors: Iterable[Tensor]) -> None:
+    def note_tensors(self, tensors: Iterable[Tensor], device: str | None = None) -> None:
         tensors = list(tensors)
-        self.add(copy_back, tensors, [tensor.detach().clone() for tensor in tensors])
+        self.add(copy_back, tensors, [x.detach().to(device or x.device, copy=True) for x in tensors])
 
     def note_gradients(self, weights: Iterable[nn.Parameter]) -> None:
         for weight in weights:

@@ -32,6 +32,8 @@ def unwrap(model: nn.Module) -> Unwrapped:
     for name, reason in UNSUPPORTED:
         if name in classes and (name != "ScriptModule" or isinstance(model, torch.jit.ScriptModule)):
             raise UserError(f"a model cannot grow under {reason}")
+    if any(p.is_meta for p in model.parameters()):
+        raise UserError("the model has weights on the meta device, as when device_map offloads them. Load it whole")
     wrappers = DistributedDataParallel | nn.DataParallel | GrownModel
     prefix = ""
     group = None

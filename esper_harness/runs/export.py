@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from esper_core import UserError
 from esper_harness.base.checkpoint import save_checkpoint
 from esper_harness.base.errors import RunFailure, describe
-from esper_harness.base.files import write_atomic
+from esper_harness.base.files import atomic
 from esper_harness.growth.grown_model import GrownModel
 from esper_harness.own_loop.loading import EXPORT_VERSION, weights_file
 from esper_harness.tasks.environment import Setup
@@ -62,19 +63,17 @@ def export_model(file: Path, setup: Setup, number: int, weights: bytes, result: 
     }
     task = setup.task.variant(number)
     about |= task.export_facts()
+    slots = [slot.site.place.name for slot in model.slots]
+    saved = {"grown model": state, "slots": slots, "built_in": task.export_recipe(number), "about": about}
     buffer = io.BytesIO()
-    failure = None
     try:
         torch.export.save(to_program(model, example), buffer, extra_files={"esper.json": json.dumps(about)})
     except Exception as error:
-        failure = error
-    # An earlier program goes first, so that an interruption never leaves it beside weights that are not its own.
-    file.unlink(missing_ok=True)
-    slots = [slot.site.place.name for slot in model.slots]
-    saved = {"grown model": state, "slots": slots, "built_in": task.export_recipe(number), "about": about}
-    save_checkpoint(weights_file(file), saved)
-    if failure:
-        raise RunFailure(
-            f"--export failed with {describe(failure)}. The weights are in {weights_file(file)}"
-        ) from failure
-    write_atomic(file, buffer.getvalue())
+        rescued = file.with_name(f"{file.stem}.unexported.grown.pt")
+        save_checkpoint(rescued, saved)
+        raise RunFailure(f"--export failed with {describe(error)}. The weights are in {rescued}") from error
+    with atomic(file) as program:  # it is on the disk before the weights take the place of the earlier ones
+        program.write(buffer.getvalue())
+        program.flush()
+        os.fsync(program.fileno())
+        save_checkpoint(weights_file(file), saved)

@@ -63,7 +63,6 @@ class BuiltInTask(Task):
     eval_episodes: int
     rules: core.Rules | None = None
     seed_lr: Any = "host"
-    guard_early_epochs: bool = False  # the badly scaled hosts' losses soar and recover
 
     @functools.cached_property
     def data(self) -> Data:

@@ -146,7 +146,6 @@ class Environment:
                 seed=derive_seed(number, SEEDS),
                 seed_lr=task.seed_lr or setup.generation.seed_lr,
                 checkpoint_seeds=self.machine.checkpoint_seeds,
-                guard_early_epochs=task.guard_early_epochs,
                 flop_counts=counts,
             )
         self.follow_optimizer()

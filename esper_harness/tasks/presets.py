@@ -120,7 +120,6 @@ def preset_task(args: Experiment) -> BuiltInTask:
         steps_per_epoch=flags.host_batches or preset.batches,
         eval_episodes=preset.eval_episodes,
         rules=core.Rules(incubation_steps=preset.batches) if name == "text-large" else None,
-        guard_early_epochs=args.host is not None,
     )
     with random_stream(0, task.device):
         if unsafe_in_channels_last(task.build_host(0)):

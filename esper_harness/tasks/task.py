@@ -54,7 +54,6 @@ class Task:
     seed_lr: SeedRate = None
     metric: Any = None  # a method (output, labels) -> points; None takes the usual one for the labels
     fingerprint: str | None = None  # names the data. With it, twins are cached; it must change whenever the data does
-    guard_early_epochs = True  # whether the governor judges an epoch before it has three to compare it with
     copyable = False  # whether a deep copy of a host and its optimiser trains on just as they would
 
     def __getstate__(self) -> Any:

@@ -67,7 +67,10 @@ def test_a_seed_left_on_probation_is_culled_and_a_fossil_keeps_training():
     garden.epoch(Action(Op.FOSSILIZE, 0))
     before = copy.deepcopy(garden.model.slots[0].seed.state_dict())
     for _ in range(6):
-        state = garden.epoch()
+        garden.grower.growth.act(core.WAIT)  # as in an environment, where no seed is spared
+        garden.grower.step(garden.backward())
+        garden.optimizer.step()
+        state = garden.grower.end_epoch()
     assert [slot.stage for slot in state.slots] == [Stage.FOSSILIZED, Stage.EMBARGOED]
     assert not same(before, garden.model.slots[0].seed.state_dict())
 

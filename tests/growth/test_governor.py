@@ -21,7 +21,6 @@ def trained(**options):
     [
         ("non-finite loss", lambda head: head.bias.fill_(math.nan)),
         ("loss spike", lambda head: head.weight.mul_(-20)),
-        ("collapse to chance", lambda head: (head.weight.zero_(), head.bias.zero_())),
     ],
 )
 def test_a_ruined_epoch_is_undone_and_never_snapshotted(cause, damage):
@@ -29,7 +28,7 @@ def test_a_ruined_epoch_is_undone_and_never_snapshotted(cause, damage):
     good = copy.deepcopy(garden.host.state_dict())
     with torch.no_grad():
         damage(garden.host.head[1])
-    assert garden.epoch(batches=0).rollbacks == 1
+    assert garden.epoch().rollbacks == 1
     assert garden.grower.events[0].items() > {"event": "rollback", "epoch": 5, "cause": cause}.items()
     assert same(good, garden.host.state_dict())
     assert not garden.optimizer.state

@@ -106,20 +106,19 @@ def test_a_convolutional_bypass_gives_an_mlp_its_pixels_and_a_bypass_widens_a_th
     assert scores["identity.mlp"] < 70 and scores["identity.bypass_low_rank"] > 90
 
 
-def test_a_seed_that_helps_a_little_outlasts_every_limit_and_one_that_harms_is_gone_at_the_end():
+def test_a_seed_that_helps_a_little_outlasts_every_limit_and_one_that_harms_is_gone_after_an_episode():
     garden = garden_of("cnn", epochs=12)
-    assert garden.model.rules == IDENTITY_RULES
+    garden.model.rules = IDENTITY_RULES  # as in an environment
     garden.plant(0, "identity.adapter", batches=20)
     garden.plant(1, "identity.adapter", wait=9, batches=4)
     assert [slot.stage for slot in garden.grower.state.slots] == [Stage.PROBATIONARY] * 2
     garden.model.slots[1].seed.out.bias.data.normal_(0, 30)
-    garden.grower.growth.governor.history.clear()  # or the governor would undo that
     state = garden.epoch(batches=0)
     assert [slot.blueprint for slot in state.slots] == ["identity.adapter", None]
     assert state.val_accuracy == 100 and "points better without it" in garden.grower.report()
 
 
-def test_at_the_end_a_loss_within_the_noise_is_borne_unless_the_seeds_together_do_harm():
+def test_after_an_episode_a_loss_within_the_noise_is_borne_unless_the_seeds_together_do_harm():
     x, y = torch.linspace(-1, 1, 400)[:, None], (torch.arange(400) >= 200).long()
     for host_error, kept in ((0.5, 2), (0.0, 0)):
         host = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1), nn.Linear(1, 1)).requires_grad_(False)
@@ -134,6 +133,7 @@ def test_at_the_end_a_loss_within_the_noise_is_borne_unless_the_seeds_together_d
             blueprints=IDENTITY_BLUEPRINTS,
             rules=replace(IDENTITY_RULES, max_growth=99),
         )
+        grower.model.rules = replace(grower.model.rules, cull_harmful=True)  # as in an environment
         for i, shift in enumerate((-host_error, 0.01)):  # the second seed costs 2 answers of 400
             grower.act(planting(grower.state, i, "identity.low_rank"))
             slot = grower.model.slots[i]
@@ -141,14 +141,6 @@ def test_at_the_end_a_loss_within_the_noise_is_borne_unless_the_seeds_together_d
             state = grower.end_epoch()
         assert sum(slot.blueprint is not None for slot in state.slots) == kept
         assert state.val_accuracy == (99.5 if kept else 100)
-
-
-def test_stopping_early_also_removes_a_harmful_seed():
-    garden = garden_of("cnn")
-    garden.plant(1, "identity.adapter", batches=40)
-    garden.model.slots[1].seed.out.bias.data.normal_(0, 300)
-    garden.grower.growth.governor.active = False  # or it would mend the seed
-    assert garden.grower.detach().state_dict().keys() == core.cnn_host(1, 4, (8, 8), {}).state_dict().keys()
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,6 @@ from esper_harness.growth.host_calls import call_host, cross_entropy, muting, ou
 from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
 from esper_harness.own_loop.grower import Grower
 
-pytestmark = pytest.mark.filterwarnings("ignore:a copy of this model")  # one that an earlier test left
-
 
 @pytest.mark.parametrize("max_norm", [0.0, 0.05])
 @pytest.mark.parametrize("kind", ["adamw", "sgd"])

@@ -1,7 +1,6 @@
 """Batches of any structure, and the metrics that judge them."""
 
 import itertools
-import warnings
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -11,8 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from esper_core import Action, Op, UserError
+from esper_core import UserError
 from esper_harness import Grower, WholeSet
+from esper_harness.growth import whole_set
 from heuristic_baseline import Everywhere
 
 X = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
@@ -167,35 +167,80 @@ def auc(output, labels):
     return 100 * (scores[labels == 1][:, None] > scores[labels == 0]).float().mean()
 
 
-def test_a_metric_of_the_whole_set_sees_it_all_and_one_that_needs_to_is_told():
-    host, order = Reads(lambda x: x), Y.argsort()
-    by_class = list(zip(X[order].split(8), Y[order].split(8), strict=True))
+def by_class(size):
+    return list(zip(X[Y.argsort()].split(size), Y.sort().values.split(size), strict=True))
+
+
+@pytest.mark.parametrize("metric", [auc, WholeSet(auc)])
+def test_a_metric_is_that_of_the_whole_set(metric):
+    host = Reads(lambda x: x)
     before = auc(host(X), Y).item()
-    grower = grow(host, by_class, lambda: F.cross_entropy(host(X), Y), metric=WholeSet(auc))
+    grower = grow(host, by_class(8), lambda: F.cross_entropy(host(X), Y), metric=metric)
     after = auc(host(X), Y).item()
     assert grower.state.val_accuracy == pytest.approx(after) and after > before + 20
     assert grower.state.slots[0].contribution_points == pytest.approx(after - before, abs=1e-3)
-    with pytest.raises(UserError, match="WholeSet"):
-        Grower(Reads(lambda x: x), None, by_class, 2, metric=auc)
-    mixed = list(zip(X.split(16), Y.split(16), strict=True))
-    with pytest.warns(UserWarning, match="averaged over 3 batches.*WholeSet"):
-        Grower(Reads(lambda x: x), None, mixed, 2, metric=auc)
-    with warnings.catch_warnings(action="error"):
-        Grower(Reads(lambda x: x), None, mixed, 2, metric=lambda output, y: 100 * (output.argmax(1) == y))
 
 
-def test_a_seed_that_lowers_the_users_loss_is_not_culled_for_accuracy():
-    x = torch.randn(1024, 4)
-    y = (torch.rand(1024) < 0.01 + 0.3 * (x[:, 0].abs() > 1.2)).long()
-    weighted = nn.CrossEntropyLoss(weight=len(y) / y.bincount())
-    host = Reads(lambda x: x)
-    host.head.bias += torch.tensor([1.5, -1.5])
-    options = {"slots": ["body"], "loss_function": weighted, "seed_lr": 0.02}
-    grower = Grower(host, None, [(x, y)], 3, Everywhere("identity.mlp"), **options)
-    for _ in range(3):
-        for _ in range(30):
-            (loss := weighted(host(x), y)).backward()
-            grower.step(loss)
-        state = grower.end_epoch()
-        assert state.slots[0].contribution_points < -5 and Action(Op.CULL, 0) not in state.legal
-    assert grower.detach()(x).argmax(1)[y == 1].float().mean() > 0.6 and "pass metric=" in grower.report()
+def test_past_a_limit_only_a_metric_that_is_no_mean_has_all_outputs_kept(monkeypatch):
+    monkeypatch.setattr(whole_set, "USUAL_BYTES", 200)
+    host, sizes = Reads(lambda x: x), []
+
+    def accuracy(output, labels):
+        sizes.append(len(labels))
+        return 100 * (output.argmax(1) == labels)
+
+    def measured(metric):
+        return Grower(host, None, by_class(3), 2, metric=metric).state.val_accuracy
+
+    assert measured(accuracy) == pytest.approx(accuracy(host(X), Y).float().mean().item()) and max(sizes[:-1]) <= 12
+    assert measured(auc) == pytest.approx(auc(host(X), Y).item())
+    monkeypatch.setattr(whole_set, "MOST_BYTES", 400)
+    with pytest.raises(UserError, match=r"validation_samples=.*WholeSet"):
+        measured(auc)
+    assert measured(WholeSet(auc)) == pytest.approx(auc(host(X), Y).item())
+
+
+def token_f1(output, labels):
+    answers, wanted = output.argmax(-1) == 0, labels == 0
+    return 200 * (answers & wanted).sum() / (answers.sum() + wanted.sum())
+
+
+def masked_token_f1(output, labels):
+    return token_f1(output[labels >= 0], labels[labels >= 0])
+
+
+def whole_sentences(output, labels):
+    return 100 * ((output.argmax(-1) == labels).float().mean(1) > 0.45).float().mean()
+
+
+@pytest.mark.parametrize("metric", [token_f1, masked_token_f1, whole_sentences])
+def test_padding_never_changes_the_metric_of_ragged_batches(metric):
+    host = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 2)).requires_grad_(False)
+    batches = [(torch.randint(9, size), (torch.rand(size) < 1 / size[1]).long()) for size in ((9, 2), (20, 7), (4, 30))]
+    outputs, labels = (
+        torch.cat([x.flatten(0, 1) for x in part]) for part in zip(*((host(x), y) for x, y in batches), strict=True)
+    )
+    by_sentence = sum(len(x) * whole_sentences(host(x), y) for x, y in batches) / 33
+    expected = by_sentence if metric is whole_sentences else token_f1(outputs, labels)
+    assert Grower(host, None, batches, 2, slots=["0"], metric=metric).state.val_accuracy == pytest.approx(
+        expected.item()
+    )
+
+
+def test_labels_that_are_lists_of_words_are_joined_too():
+    host, words = Reads(lambda x: x), [("no", "yes")[y] for y in Y]
+    batches = [(X[i : i + 10], words[i : i + 10]) for i in range(0, 64, 10)]
+
+    def as_numbers(function):
+        return lambda output, labels: function(output, torch.tensor([word == "yes" for word in labels]).long())
+
+    grower = Grower(host, None, batches, 2, loss_function=as_numbers(F.cross_entropy), metric=as_numbers(auc))
+    assert grower.state.val_accuracy == pytest.approx(auc(host(X), Y).item())
+
+
+def test_a_list_of_batches_that_is_changed_in_place_is_measured_anew():
+    host, batches = Reads(lambda x: x), by_class(16)
+    grower = Grower(host, None, batches, 9)
+    batches[3][0].neg_()
+    expected = F.cross_entropy(host(torch.cat([x for x, _ in batches])), Y.sort().values).item()
+    assert grower.end_epoch().val_loss == pytest.approx(expected) != grower.state.start_loss

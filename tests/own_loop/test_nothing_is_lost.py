@@ -5,7 +5,6 @@ import io
 import math
 import random
 import sys
-import warnings
 
 import pytest
 import torch
@@ -95,7 +94,7 @@ def with_a_good_seed(**options):
     return loop
 
 
-def test_a_rollback_brings_back_the_last_good_model_and_only_a_second_in_a_row_culls_its_seeds():
+def test_every_rollback_brings_back_the_last_good_model_with_its_seeds():
     loop = with_a_good_seed()
     good = loop.host(X)
     loop.plant(1)
@@ -104,7 +103,7 @@ def test_a_rollback_brings_back_the_last_good_model_and_only_a_second_in_a_row_c
     good = loop.host(X)
     loop.grower.act(Action(Op.CULL, 0))
     assert loop.epoch(math.nan).rollbacks == 2 and loop.seeds() == [True, False] and torch.equal(loop.host(X), good)
-    assert loop.epoch(math.nan).rollbacks == 3 and loop.seeds() == [False, False]
+    assert loop.epoch(math.nan).rollbacks == 3 and loop.seeds() == [True, False] and torch.equal(loop.host(X), good)
 
 
 def test_the_loss_that_a_cull_brings_is_no_blow_up():
@@ -135,15 +134,11 @@ def test_a_rollback_reaches_the_state_of_a_wrapper_optimiser_and_of_the_one_insi
     assert state.rollbacks == 1 and state.val_accuracy > 90
 
 
-@pytest.mark.parametrize(("rate", "shift", "rollbacks"), [(1e-6, 1.0, 1), (1e-5, 1.0, 0), (1e-5, 1e3, 1)])
-def test_a_loss_may_rise_with_the_rate_but_not_far_above_its_start(rate, shift, rollbacks):
+@pytest.mark.parametrize(("loss", "rollbacks"), [(1.2, 0), (1200, 1)])
+def test_a_training_loss_may_rise_but_not_far_above_its_start(loss, rollbacks):
     loop = with_a_good_seed()
-    loop.optimizer.param_groups[0]["lr"] = 1e-6
-    for _ in range(6):
-        loop.epoch()
-    loop.optimizer.param_groups[0]["lr"] = rate
-    while F.cross_entropy(loop.host(X), Y) < 1.2 * shift:
-        loop.host[2].bias.data[0] += 0.1 * shift
+    while F.cross_entropy(loop.host(X), Y) < loss:
+        loop.host[2].bias.data[0] += 0.1 * loss
     assert loop.epoch(steps=1).rollbacks == rollbacks
 
 
@@ -240,11 +235,10 @@ def test_a_model_and_a_grower_from_different_checkpoints_are_named():
     loop = with_a_good_seed()
     model = copy.deepcopy(loop.host.state_dict())
     loop.epoch()
-    with warnings.catch_warnings(action="error"):
-        Loop().load(loop.save()).steps(1)
+    Loop().load(loop.save()).steps(1)
     other = Loop().load(loop.save())
     other.host.load_state_dict(model)
-    with pytest.warns(UserWarning, match="do not belong together"):
+    with pytest.raises(UserError, match="do not belong together"):
         other.steps(1)
 
 
@@ -318,7 +312,7 @@ def test_an_overflow_in_a_frozen_hosts_seeds_lowers_the_loss_scale(optimizer):
 def test_the_report_says_why_nothing_was_planted_and_what_is_noise_and_describes_the_model_as_it_stands():
     def report(**options):
         loop = Loop(**options)
-        loop.epoch(steps=1)
+        loop.epoch(steps=2)
         return loop.grower.report()
 
     assert "has no controller" in report()
@@ -328,7 +322,9 @@ def test_the_report_says_why_nothing_was_planted_and_what_is_noise_and_describes
     loop = Loop(controller=Everywhere("identity.mlp"))
     loop.steps(60)
     accuracy = 100 * (loop.host(X).argmax(1) == Y).float().mean()
-    assert f"accuracy is {accuracy:.2f}" in loop.grower.report() and "noise" not in loop.grower.report()
+    gain, cost, *rest = loop.grower.report().splitlines()
+    assert gain.startswith(f"The validation accuracy went from 55.47 to {accuracy:.2f},") and "noise" not in str(rest)
+    assert cost.startswith("Cost: 280 more parameters (+215.4%)")
 
 
 @pytest.mark.parametrize(("max_params", "seeds"), [(279, 0), (280, 1), (559, 1), (560, 2)])
@@ -339,15 +335,7 @@ def test_max_params_caps_the_added_parameters_exactly(max_params, seeds):
     assert sum(slot.params for slot in loop.grower.state.slots) == 280 * seeds
 
 
-def test_one_epoch_points_to_steps_and_a_copy_that_merely_exists_is_no_average():
-    with pytest.warns(UserWarning, match="steps="):
+def test_one_epoch_in_which_the_controller_would_only_wait_points_to_steps():
+    with pytest.raises(UserError, match="steps="):
         Loop(epochs=1, controller=Counting())
-    loop = Loop()
-    twin = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2)).eval()
-    with warnings.catch_warnings(action="error"):
-        loop.plant(0)
-        loop.epoch()
-        loop.epoch()
-    twin[0].weight.data.lerp_(loop.host[0].weight, 0.1)
-    with pytest.warns(UserWarning, match="grower.mirror"):
-        loop.epoch()
+    assert Loop(epochs=1, controller=Everywhere("identity.mlp")).epoch().slots[1].blueprint

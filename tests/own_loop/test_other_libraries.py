@@ -1,20 +1,21 @@
 """Models and loops from transformers and Lightning. The models are tiny, and built from a configuration."""
 
+import copy
 import functools
 import runpy
 import warnings
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from helpers import ROOT, planting, same
 
 import esper_core as core
 from esper_core import Op
+from esper_harness import Grower, load_grown, save_seeds, seeds_off
 from esper_harness.growth.host_calls import slots_of
 from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
-from esper_harness.own_loop.grower import Grower
-from esper_harness.own_loop.loading import load_grown, save_seeds
 from heuristic_baseline import Everywhere
 
 # One process imports them, since that takes long.
@@ -71,11 +72,18 @@ def test_an_unwrapped_model_trains_with_padding_and_picked_slots_and_survives_sa
     model.save_pretrained("saved")
     for saved in ("saved", "saved/model.safetensors")[: 2 if build is gpt2 else 1]:
         assert torch.equal(load_grown(saved, build()).eval()(**batch).logits, model(**batch).logits)
+    for grown in (model, copy.deepcopy(model), load_grown("saved", build())):
+        grown.save_pretrained("saved", max_shard_size="8KB")
+        with pytest.raises(ValueError, match=r"has seeds.*load_grown"):
+            type(model).from_pretrained("saved")
+    with pytest.raises(core.UserError, match="several models"):
+        load_grown("saved", build())
+    Path("saved/model.safetensors").rename("saved/model-old.safetensors")
+    assert torch.equal(load_grown("saved", build()).eval()(**batch).logits, model(**batch).logits)
 
 
-@pytest.mark.filterwarnings("ignore:a copy of this model")
 def test_with_every_seed_on_offer_generation_is_the_same_with_the_cache_and_with_left_padding():
-    first = train(gpt2, [], blueprints=IDENTITY_BLUEPRINTS)[0].state
+    first = Grower(frozen_gpt2(), None, [padded(gpt2)], 3, blueprints=IDENTITY_BLUEPRINTS).state
     names = sorted({first.blueprints[action.blueprint].name for action in first.legal if action.op == Op.GERMINATE})
     assert len(names) == 5
     prompt, pad = torch.tensor([[3, 4, 5]]), torch.zeros(1, 2).long()
@@ -91,9 +99,10 @@ def test_with_every_seed_on_offer_generation_is_the_same_with_the_cache_and_with
             torch.testing.assert_close(other.logits, plain, atol=1e-4, rtol=1e-4)
 
 
-def test_the_released_attention_seed_warns_where_there_are_masks():
-    with pytest.warns(UserWarning, match="masks or caches"):
-        train(gpt2, ["transformer.attention"])
+def test_a_blended_seed_that_mixes_tokens_is_not_offered_where_there_are_masks():
+    state = Grower(gpt2().requires_grad_(False), None, [padded(gpt2)], 3).state
+    offered = {state.blueprints[action.blueprint].name for action in state.legal if action.op == Op.GERMINATE}
+    assert "transformer.mlp" in offered and "transformer.attention" not in offered
 
 
 def test_the_trainer_example_grows_saves_and_reloads(capsys):
@@ -148,16 +157,24 @@ def test_a_peft_model_grows_on_its_own_loss_and_keeps_its_seeds_through_a_merge(
         optimizer.zero_grad()
     grown = logits(grower.detach())
     assert grower.state.val_loss == pytest.approx(model(**batch).loss.item(), rel=1e-4) and len(slots_of(model)) == 4
-    with pytest.warns(UserWarning, match="save_seeds"):
-        model.save_pretrained("adapter", save_embedding_layers=False)
+    model.save_pretrained("adapter", state_dict=model.state_dict(), save_embedding_layers=False)
     save_seeds(model, "seeds.safetensors")
     import peft
 
-    again = load_grown("seeds.safetensors", peft.PeftModel.from_pretrained(frozen_gpt2(), "adapter"))
-    merged_first = peft.PeftModel.from_pretrained(frozen_gpt2(), "adapter").merge_and_unload()
+    def with_adapter():
+        return peft.PeftModel.from_pretrained(frozen_gpt2(), "adapter")
+
+    assert not any("seed" in name for name in safetensors.torch.load_file("adapter/adapter_model.safetensors"))
+    again = [load_grown(saved, with_adapter()) for saved in ("adapter", "seeds.safetensors")]
+    for other in (model, copy.deepcopy(model), *again):
+        with other.disable_adapter():
+            assert torch.equal(logits(other), logits(frozen_gpt2()))
+    with seeds_off(model):
+        assert torch.equal(logits(model), logits(with_adapter()))
     merged = model.merge_and_unload()
     merged.save_pretrained("merged")
-    others = again, merged, load_grown("merged", gpt2()), load_grown("seeds.safetensors", merged_first)
+    save_seeds(merged, "merged.safetensors")
+    others = *again, merged, load_grown("merged", gpt2()), load_grown("merged.safetensors", frozen_gpt2())
     for other in others:
         torch.testing.assert_close(logits(other), grown, atol=1e-4, rtol=1e-4)
     further = Grower(merged.requires_grad_(False), None, [batch], 2, plan)
@@ -172,11 +189,15 @@ def test_a_grown_model_keeps_its_seeds_when_peft_wraps_their_modules_and_its_bac
     )
     model = grower.detach()
     grown, ids = logits(model), padded(gpt2)["input_ids"]
+    with seeds_off(model):
+        bare = logits(model)
     model.transformer.save_pretrained("backbone")
     backbone = load_grown("backbone", gpt2().transformer).eval()
     assert torch.equal(backbone(ids)[0], model.transformer(ids)[0]) and slots_of(backbone)
     config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, modules_to_save=["ln_1"])
     wrapped = peft.get_peft_model(model, config)
+    with wrapped.disable_adapter():
+        assert torch.equal(logits(wrapped), bare)
     assert torch.equal(logits(wrapped), grown)
     assert torch.equal(logits(load_grown(wrapped.merge_and_unload().state_dict(), gpt2())), grown)
 
@@ -227,9 +248,7 @@ def test_a_trainer_resumes_its_growth_from_a_checkpoint_anywhere(build):
         trainer = Trainer(build(), settings, train_dataset=data, eval_dataset=data)
         growth = GrowerCallback(trainer, controller=Everywhere("identity.bypass_low_rank", at_once=True))
         trainer.add_callback(growth)
-        with warnings.catch_warnings(record=True) as caught:
-            trainer.train(resume)
-        assert not any("belong" in str(warning.message) for warning in caught)
+        trainer.train(resume)
         return logits(trainer.model), growth.grower.events
 
     whole, events = trained("first")
@@ -264,3 +283,52 @@ def test_lightning_finds_a_rate_trains_in_true_bf16_and_its_checkpoint_loads_ont
     assert torch.equal(load_grown("model.ckpt", Regressor().bfloat16())(x.bfloat16()), expected)
     predicted = torch.cat(trainer.predict(Regressor(), data, ckpt_path="model.ckpt"))
     torch.testing.assert_close(predicted, expected, atol=0.05, rtol=0.05)  # Lightning casts the seeds too
+
+
+def test_a_model_of_the_hubs_mixin_never_comes_back_without_its_seeds():
+    from huggingface_hub import PyTorchModelHubMixin
+
+    class Net(torch.nn.Module, PyTorchModelHubMixin):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = torch.nn.Linear(4, 8), torch.nn.Linear(8, 2)
+
+        def forward(self, x):
+            return self.head(self.body(x))
+
+    model, x = Net().requires_grad_(False), torch.randn(16, 4)
+    grower = Grower(model, None, [(x, torch.arange(16) % 2)], 2, Everywhere("identity.mlp"), steps=4)
+    for _ in range(4):
+        (loss := model(x).square().mean()).backward()
+        grower.step(loss)
+    grower.detach().save_pretrained("saved")
+    with pytest.raises(FileNotFoundError):
+        Net.from_pretrained("saved")
+    assert torch.equal(load_grown("saved", Net())(x), model(x))
+
+
+@pytest.mark.parametrize("layers", [(1, 1), (1, 3), (3, 2)])
+def test_an_encoder_and_a_decoder_both_get_slots(layers):
+    from transformers import BartConfig, BartForConditionalGeneration
+
+    sizes = {f"{half}_{name}": 2 for half in ("encoder", "decoder") for name in ("attention_heads", "ffn_dim")}
+    config = BartConfig(vocab_size=16, d_model=8, encoder_layers=layers[0], decoder_layers=layers[1], **sizes)
+    batch = {"input_ids": torch.randint(3, 16, (4, 7)), "labels": torch.randint(3, 16, (4, 5))}
+    model = BartForConditionalGeneration(config).requires_grad_(False)
+    names = [place.name for place in Grower(model, None, [batch], 4, Everywhere()).state.places]
+    assert tuple(sum(f".{half}.layers." in name for name in names) for half in ("encoder", "decoder")) == layers
+
+
+def test_the_file_of_seeds_has_a_new_head_that_was_left_frozen():
+    bert().bert.save_pretrained("backbone")
+
+    def with_new_head():
+        return type(bert()).from_pretrained("backbone")
+
+    grower, batch = train(with_new_head, ["identity.mlp"], blueprints=IDENTITY_BLUEPRINTS)
+    save_seeds(model := grower.detach(), "seeds.safetensors")
+    assert torch.equal(load_grown("seeds.safetensors", with_new_head())(**batch).logits, model(**batch).logits)
+    assert safetensors.torch.load_file("seeds.safetensors").keys() & bert().state_dict().keys() == {
+        "classifier.weight",
+        "classifier.bias",
+    }

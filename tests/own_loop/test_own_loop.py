@@ -225,7 +225,6 @@ def test_seeds_learn_beside_any_optimiser_and_beside_none(seed, make):
 def test_the_seeds_rate_follows_the_hosts_schedule_against_its_peak(rate, schedule, shares):
     loop = Loop(make=lambda host: torch.optim.AdamW(host.parameters(), rate), seed_lr=0.02)
     scheduler = schedule(loop.optimizer)
-    loop.grower.growth.trainer.host_peak = 0.0 if rate == 1 else rate  # as if the scheduler had come first
     for share in shares:
         loop.steps(1)
         assert loop.grower.growth.trainer.optimizers[loop.slot].param_groups[0]["lr"] == pytest.approx(0.02 * share)
@@ -245,18 +244,44 @@ def test_a_closure_and_an_optimiser_that_never_steps_still_train_the_seed():
     loop.optimizer.step(closure)
     assert not torch.equal(before, loop.weights())
     loop = Loop()
-    loop.optimizer = torch.optim.AdamW(own_parameters(loop.host), 0.01)  # not the one that the grower knows
-    with pytest.warns(UserWarning, match="does not step any more"):
-        loop.steps(4)
-    assert loop.epochs(5) > 85
-    loop = Loop()
     loop.optimizer = SimpleNamespace(step=list, zero_grad=loop.host.zero_grad)  # the host never moves
-    with pytest.warns(UserWarning, match="does not step any more"):
-        assert loop.epochs(8) > 85
+    assert loop.epochs(8) > 85
+
+
+def test_seeds_follow_a_second_optimiser_through_accumulation_and_a_rollback():
+    loop = Loop()
+    loop.optimizer.param_groups[0]["lr"] = 0.0  # its schedule has run out
+    second = torch.optim.AdamW(own_parameters(loop.host), 0.01)
+
+    def epoch(factor=1.0):
+        for number in range(40):
+            (loss := F.cross_entropy(loop.host(X * factor), Y)).backward()
+            loop.grower.step(loss)
+            if number % 2:
+                second.step()
+                second.zero_grad()
+        return loop.grower.end_epoch()
+
+    steps = epoch().steps
+    assert epoch().steps == steps + 20 and epoch(math.nan).rollbacks == 1 and not second.state
+    assert [epoch() for _ in range(3)][-1].val_accuracy > 85
+
+
+def test_zero_grad_drops_what_another_loss_has_left_in_the_seeds():
+    plain, loop = Loop(), Loop()
+    plain.steps(3)
+    for told in (True, False, False):
+        (loss := -9 * F.cross_entropy(loop.host(X), Y)).backward()  # as a critic's, which is not detached
+        if told:
+            loop.grower.step(loss)
+        loop.optimizer.zero_grad()
+        loop.steps(1)
+    assert torch.equal(loop.weights(), plain.weights())
+    loop.grower.detach()
+    assert "zero_grad" not in vars(loop.optimizer)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.filterwarnings("ignore:a copy of this model")
 def test_half_precision_and_eval_mode_hosts_train_float32_seeds(seed):
     assert (loop := Loop(seed, linear().bfloat16().eval(), x=X.bfloat16())).epochs(7) > 85
     assert loop.weights().dtype == torch.float32
@@ -309,16 +334,15 @@ def test_a_compiled_host_grows_as_a_plain_one_does(seed):
     torch.testing.assert_close(loop.weights(), grown(seed, 3).weights())
 
 
-def test_a_seed_with_no_gradient_is_reported_at_once_with_the_likely_cause():
+def test_seeds_that_get_no_gradient_are_soon_refused_with_the_likely_causes():
     loop = Loop()
-    with pytest.warns(UserWarning, match="seed in 0 got no gradient.*no_grad"):
-        loop.steps(1, lambda x: loop.host[1](loop.host[0](x).detach()))
+    with pytest.raises(UserError, match=r"seed in 0 got no gradient.*no_grad.*use_reentrant=False"):
+        loop.steps(24, lambda x: loop.host[1](loop.host[0](x).detach()))
     torch.compiler.reset()
     compiled = torch.compile(host := linear(), backend="eager")
     compiled(X)
-    loop = Loop(host=host)
-    with pytest.warns(UserWarning, match="compiled and run before"), pytest.raises(UserError, match="no gradient"):
-        loop.steps(2, compiled)
+    with pytest.raises(UserError, match="compiled and run before"):
+        Loop(host=host).steps(24, compiled)
 
 
 def test_weights_that_are_thawed_later_are_counted_and_guarded():
@@ -340,12 +364,13 @@ def test_freezing_the_host_after_a_planting_leaves_its_seed_learning():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_mirrored_average_gets_every_seed_and_an_unmirrored_one_gets_a_warning(seed):
+@pytest.mark.parametrize("told", [True, False])
+def test_an_average_gets_every_seed(seed, told):
     host = linear()
     average = AveragedModel(host, multi_avg_fn=get_ema_multi_avg_fn(0.5))
-    with pytest.warns(UserWarning, match=r"grower\.mirror\(average\)"):
-        loop = Loop(seed, host)
-    loop.grower.mirror(average)
+    loop = Loop(seed, host)
+    if told:
+        loop.grower.mirror(average)
     for _ in range(7):
         for _ in range(20):
             loop.steps(1)
@@ -354,6 +379,27 @@ def test_a_mirrored_average_gets_every_seed_and_an_unmirrored_one_gets_a_warning
     assert not torch.equal(average(X), host(X)) and (average(X).argmax(1) == Y).float().mean() > 0.9
     loop.grower.act(Action(Op.CULL, 0))
     assert average.module.state_dict().keys() == linear().state_dict().keys()
+
+
+def test_a_plain_copy_gets_the_seeds_only_if_it_is_an_average():
+    host, average, teacher, twin, best = (linear() for _ in range(5))
+    with torch.device("meta"):
+        hollow = linear()
+    loop, optimizer = Loop(None, host, blueprints=IDENTITY_BLUEPRINTS), torch.optim.AdamW(twin.parameters(), 0.01)
+    for epoch in range(6):
+        if epoch == 1:
+            best.load_state_dict(host.state_dict())
+            loop.grower.act(planting(loop.grower.state, 0, "identity.mlp"))
+        for _ in range(20):
+            loop.steps(1)
+            optimizer.zero_grad()
+            F.cross_entropy(twin(X), Y).backward()
+            optimizer.step()
+            for ours, theirs in zip(average.parameters(), host.parameters(), strict=True):
+                ours.data.lerp_(theirs, 0.5)
+        loop.grower.end_epoch()
+    assert (average(X).argmax(1) == Y).float().mean() > 0.9
+    assert not any(slots_of(other) for other in (teacher, twin, best, hollow))
 
 
 def test_between_epochs_the_model_is_the_one_that_was_measured_and_steps_need_no_end_epoch():
@@ -374,7 +420,7 @@ def test_between_epochs_the_model_is_the_one_that_was_measured_and_steps_need_no
     assert ends == [50 * (epoch + 1) // 16 for epoch in range(16)]
     report = grower.report().splitlines()
     assert "Epoch 0: planted transformer.mlp_small in 0 (every slot gets one)." in report
-    assert report[-1].startswith("Cost: 576 parameters (+505.3%), +533.3% inference FLOPs and +") and len(report) == 5
+    assert report[1].startswith("Cost: 576 more parameters (+505.3%), 533.3% more computation") and len(report) == 6
 
 
 @pytest.mark.parametrize(
@@ -414,7 +460,9 @@ def test_an_early_blow_up_is_rolled_back_and_lagging_batch_statistics_are_not(ep
     for _ in range(epochs_before):
         loop.epochs(1)
     good = copy.deepcopy(loop.host.state_dict())
+    loop.steps(1)
     loop.host[2].weight.data.mul_(-1000)
+    loop.steps(2)
     with pytest.warns(UserWarning, match="rolled back"):
         assert loop.grower.end_epoch().rollbacks == 1 and same(good, loop.host.state_dict())
     loop.host[1].running_var.fill_(1e-6)
@@ -465,6 +513,8 @@ class FullyShardedDataParallel(nn.Sequential):
         ({"validation_samples": -5}, "validation_samples must be at least 1"),
         ({"controller": print}, "needs a method act"),
         ({"max_params": -1}, "max_params"),
+        ({"seed": 0.5}, "seed must be a whole number"),
+        ({"host": linear().to("meta")}, "meta device, as when device_map"),
         ({"seed_lr": -1.0}, "seed_lr"),
         ({"compute_rent": math.nan}, "compute_rent"),
         ({"validation": [X]}, r"must be \(inputs, labels\)"),
@@ -680,7 +730,7 @@ def test_detaching_reports_the_weights_that_were_loaded_last_and_a_wrapped_bare_
     assert loop.epochs(11) > accuracy
     loop.host.load_state_dict(early)
     loop.grower.detach()
-    assert f"accuracy is {accuracy:.2f}" in loop.grower.report()
+    assert f" to {accuracy:.2f}, " in loop.grower.report()
     assert same(
         load_grown({f"module.{k}": v + 1 for k, v in linear().state_dict().items()}, linear()).state_dict(),
         {k: v + 1 for k, v in linear().state_dict().items()},

@@ -5,7 +5,6 @@ import pickle
 import shutil
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import onnxruntime
@@ -52,7 +51,7 @@ def test_seeds_alone_go_onto_a_fresh_base_and_leave_its_weights_alone():
     assert torch.equal(load_grown("seeds.safetensors", cnn())(X), host(X))
     assert torch.equal(load_grown("seeds.safetensors", grown("3"))(X), host(X))
     other = cnn(6)
-    with pytest.raises(UserError, match=r"grew on another model: at 0, its 0.weight is \[8, 3, 3, 3\]"):
+    with pytest.raises(UserError, match=r"grew on another base model: its 0.0.weight is \[8, 3, 3, 3\]"):
         load_grown("seeds.safetensors", other)
     assert repr(other) == repr(cnn(6))
     Path("cut.safetensors").write_bytes(Path("seeds.safetensors").read_bytes()[:-9])
@@ -60,7 +59,7 @@ def test_seeds_alone_go_onto_a_fresh_base_and_leave_its_weights_alone():
         load_grown("cut.safetensors", cnn())
 
 
-def test_seeds_load_where_their_model_has_become_a_part_of_another_or_has_a_new_head():
+def test_seeds_load_where_their_model_has_become_a_part_of_another():
     def towers(first, second):
         return nn.ModuleList([first, second])
 
@@ -69,10 +68,8 @@ def test_seeds_load_where_their_model_has_become_a_part_of_another_or_has_a_new_
     for saved in (both.state_dict(), "both.safetensors"):
         for ours, theirs in zip(load_grown(saved, towers(cnn(), cnn())), both, strict=True):
             assert torch.equal(ours(X), theirs(X))
-    save_seeds(quantization.quantize_dynamic(both[0], {nn.Linear}), "seeds.safetensors")
-    other = cnn()
-    other[4] = nn.Linear(16, 5)
-    assert torch.equal(load_grown("seeds.safetensors", other)[:4](X), both[0][:4](X))
+    with pytest.raises(UserError, match="before you quantise"):
+        save_seeds(quantization.quantize_dynamic(both[0], {nn.Linear}), "seeds.safetensors")
 
 
 def test_the_file_that_is_named_is_loaded_and_a_version_1_state_dict_is_refused_by_version():
@@ -144,27 +141,18 @@ def test_the_front_door_imports_no_scripts_plumbing_and_no_other_library():
     assert not {"tyro", "tensorboard", "transformers", "lightning", "esper_harness.runs"} & set(modules)
 
 
-def test_checkpointing_that_cuts_a_bypass_from_its_source_is_named_only_where_it_does_harm():
+@pytest.mark.parametrize("one_backward", [True, False])
+def test_checkpointing_that_cuts_a_bypass_from_its_source_changes_no_gradient_of_several_passes(one_backward):
     host = grown("2").train().requires_grad_(True)
 
-    def in_segments():
-        return checkpoint(host[1:], checkpoint(host[0], X, use_reentrant=False), use_reentrant=False).sum()
+    def in_segments(x):
+        return checkpoint(host[1:], checkpoint(host[0], x, use_reentrant=False), use_reentrant=False)
 
-    with warnings.catch_warnings(action="error"):
-        for _ in range(2):
-            in_segments().backward()
-            (checkpoint(host, X, use_reentrant=False) + checkpoint(host, X, use_reentrant=False)).sum().backward()
-    with pytest.warns(UserWarning, match="checkpointing cuts it off"):
-        (in_segments() + in_segments()).backward()
+    def gradients(forward):
+        host.zero_grad()
+        losses = [F.cross_entropy(forward(view), Y) for view in (X, X.flip(0), X + 1)]
+        for loss in [sum(losses)] if one_backward else losses:
+            loss.backward()
+        return [p.grad for p in host.parameters()]
 
-
-def test_a_seed_under_reentrant_checkpointing_of_a_frozen_base_is_told_so():
-    host = cnn()
-    host[4].requires_grad_(True)
-    optimizer = torch.optim.SGD(host[4].parameters())
-    grower = Grower(host, optimizer, [(X, Y)], 2, Everywhere("identity.mlp"), slots=["0"])
-    with pytest.warns(UserWarning) as caught:
-        for _ in range(2):
-            (loss := F.cross_entropy(host[1:](checkpoint(host[0], X, use_reentrant=True)), Y)).backward()
-            grower.step(loss)
-    assert any("pass use_reentrant=False" in str(warning.message) for warning in caught)
+    torch.testing.assert_close(gradients(in_segments), gradients(host))

@@ -3,12 +3,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import curve, environment, events, rows, run
 from PIL import Image
 
 import compare_runs
 import heuristic_baseline as baselines
 import ppo_lstm_factored as ppo
+from esper_harness import load_grown
 from esper_harness.tasks.data.dataset import Data
 from esper_harness.tasks.task import task_id
 
@@ -114,9 +116,7 @@ def test_names_that_users_choose_stay_text(refused, monkeypatch):
 
 
 @pytest.mark.draws
-def test_a_picture_that_fails_loses_nothing_and_an_interrupted_export_leaves_no_mismatched_pair(
-    monkeypatch, capsys, refused
-):
+def test_a_picture_that_fails_loses_nothing_and_a_failed_export_leaves_the_earlier_one(monkeypatch, capsys, refused):
     monkeypatch.setattr("esper_harness.runs.plots.png", lambda figure: 1 / 0)
     run(baselines, "--run-dir run --export model.pt2")
     assert "timeline.png could not be drawn" in capsys.readouterr().err
@@ -124,9 +124,15 @@ def test_a_picture_that_fails_loses_nothing_and_an_interrupted_export_leaves_no_
     assert "comparison.png could not be drawn" in refused(compare_runs, "run", tiny=False, status=1)
     assert rows(".", "comparison.csv")
 
-    def interrupt(file, content):
+    def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("esper_harness.runs.export.write_atomic", interrupt)
-    refused(baselines, "--export model.pt2 --eval-seed 1", status=130)
-    assert Path("model.grown.pt").exists() and not Path("model.pt2").exists()
+    earlier = {file: file.read_bytes() for file in Path().glob("*model*")}
+    with monkeypatch.context() as patch:
+        patch.setattr("esper_harness.runs.export.save_checkpoint", interrupt)
+        refused(baselines, "--export model.pt2 --eval-seed 1", status=130)
+    assert {file: file.read_bytes() for file in Path().glob("*model*")} == earlier
+    monkeypatch.setattr(torch.export, "save", lambda *arguments, **options: 1 / 0)
+    assert "model.unexported.grown.pt" in refused(baselines, "--export model.pt2 --eval-seed 1", status=1)
+    assert all(file.read_bytes() == content for file, content in earlier.items())
+    assert load_grown("model.unexported.grown.pt").slots

@@ -64,5 +64,5 @@ def test_the_demo_grows_the_model_only_where_the_data_has_changed(results, capsy
     demo = importlib.import_module("demo")
     demo.main(demo.Args(figure=Path("demo.png")))
     changed, known, _ = capsys.readouterr().out.split("\n\n")
-    grown, frozen = map(float, re.findall(r"(?:began at|accuracy is) (\d+\.\d+)", changed))
+    frozen, grown = map(float, re.search(r"accuracy went from (\S+) to (\S+),", changed).groups())
     assert grown > frozen + 20 and "Nothing was planted" in known and Path("demo.png").exists()

@@ -64,7 +64,9 @@ def test_the_normaliser_updates_first_and_the_normalised_observation_is_replayed
 
 def test_the_normaliser_is_frozen_in_evaluation():
     run(ppo, "--run-dir run --eval-episodes 0")
-    _, (agent, _) = ppo.load_controller("run").act([Garden().grower.state], None)
+    controller = ppo.load_controller("run")
+    controller.act([Garden().grower.state], None)
+    (agent,) = controller.agents.values()
     assert same(agent.state_dict(), weights("run"))
 
 

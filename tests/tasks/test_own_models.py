@@ -217,7 +217,7 @@ def test_in_an_own_loop_an_idle_grower_changes_nothing_and_misuse_is_named():
         results.append(model.state_dict())
     assert same(*results)
     with pytest.raises(ValueError, match="2 epochs are over"):
-        grower.step(loss)
+        grower.act(grower.state.legal[0])
     with pytest.raises(UserError, match="list or DataLoader"):
         Grower(models.Encoder(4), optimizer, iter(DataLoader(data)), 2)
 

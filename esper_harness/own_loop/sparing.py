@@ -1,0 +1,39 @@
+"""Which seeds a controller may not remove in a user's loop: those that a loss speaks for, where the metric does not.
+
+The metric may be a guess, or lower may be better, and the validation loss may not be the one that is trained on.
+"""
+
+from esper_harness.growth.epoch_cycle import Growth, noise_points
+from esper_harness.growth.grown_model import Group, contribution_of
+
+__all__: list[str] = []
+
+CLEAR_FALL = 0.1  # a share of the training loss
+
+
+def only_training_has_gained(growth: Growth, group: Group) -> bool:
+    """Since these seeds joined. Then the validation does not measure what the user trains, or the model overfits."""
+    progress = growth.progress
+    joined = max(0, progress.epoch - group[0].state.age)
+    if not progress.epoch:
+        return False
+    earlier = progress.epoch_train_losses[max(1, joined)]  # none is known from before the first epoch
+    has_fallen = progress.epoch_train_losses[-1] < earlier - CLEAR_FALL * abs(earlier)
+    return has_fallen and progress.losses[-1] >= progress.losses[joined]
+
+
+def is_spared(growth: Growth, group: Group, loss_decides: bool) -> bool:
+    """`loss_decides` says that the user has chosen a loss, and no metric."""
+    if group[0].state.alpha == 0:
+        return False
+    if growth.progress.unmeasured_epochs:
+        return True
+    seen = growth.measured
+    metric_agrees = not loss_decides and contribution_of(group) > noise_points(seen.labels)
+    lowers_loss = seen.slots[growth.model.slots.index(group[0])].lowers_loss
+    return not metric_agrees and (lowers_loss or only_training_has_gained(growth, group))
+
+
+def spared_slots(growth: Growth, loss_decides: bool) -> set[int]:
+    groups = (group for group in growth.model.groups() if is_spared(growth, group, loss_decides))
+    return {growth.model.slots.index(slot) for group in groups for slot in group}
