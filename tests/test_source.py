@@ -27,6 +27,7 @@ def test_each_learner_has_the_same_agent(script):
 
 
 NO_PUBLIC_WAY = {
+    "averages": ("_version",),  # to see that a tensor was written to
     "anchoring": ("_forward_hooks", "_forward_pre_hooks", "_load_state_dict_pre_hooks"),  # to list a module's hooks
     "trainer_callback": ("_prepare_inputs", "_get_num_items_in_batch"),  # to call a loss as Trainer does
     "lightning_callback": ("_on_before_batch_transfer",),  # the module's hook, or the datamodule's

@@ -147,8 +147,13 @@ def centre_seeds(
     model: GrownModel, slots: Sequence[SeedSlot], batches: core.Batches, loss: core.LossFunction, group: Any
 ) -> None:
     """Set each slot's `centre` and `scales`. The ranks of a process `group` pool their data."""
-    eager = torch.compiler.set_stance("force_eager")
-    with eager, core.evaluating(model), core.random_stream(0, model.device), torch.enable_grad(), without_cudnn():
+    with (
+        torch.compiler.set_stance("force_eager"),
+        core.evaluating(model),
+        core.random_stream(0, model.device),
+        torch.enable_grad(),
+        without_cudnn(),
+    ):
         sums = sample_moments(model, slots, batches, loss)
     if group is not None:
         pooled = torch.cat(sums, 1).to(model.device)

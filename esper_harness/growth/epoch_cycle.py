@@ -100,7 +100,7 @@ class Growth:
             raise UserError("the host's loss or weights are not finite before any training")
         if not self.measured.has_figures:
             raise UserError(f"the metric is not finite before any training. {WHY_NOT}")
-        self.governor.pass_epoch(self.measured.loss)
+        self.governor.pass_epoch(self.measured.loss, self.measurer.pool)
         self.conclude()
 
     @property
@@ -265,7 +265,7 @@ class Growth:
         progress.epoch += 1
         is_judged = not progress.unmeasured_epochs
         if is_judged:
-            seen = self.judge(seen)
+            seen = self.judge(seen, is_last=progress.epoch == self.epochs)
         validation_loss = seen.loss
         if not seen.has_figures:  # the controller goes on with the last that there were
             seen = self.measured._replace(train_loss=seen.train_loss, finite=seen.finite)
@@ -281,7 +281,7 @@ class Growth:
         progress.plateau_epochs = 0 if improved else progress.plateau_epochs + 1
         progress.stabilised |= progress.losses[-1] - seen.loss < STABLE_LOSS_FALL * abs(progress.losses[-1])
         if is_judged:  # weights that were not validated are no place to go back to
-            self.governor.pass_epoch(validation_loss)
+            self.governor.pass_epoch(validation_loss, self.measurer.pool)
         self.conclude()
         return self.state
 
@@ -302,7 +302,7 @@ class Growth:
     def measure(self, fossils: bool = True) -> Measurement:
         return self.measurer.measure(self.progress, fossils)
 
-    def judge(self, seen: Measurement) -> Measurement:
+    def judge(self, seen: Measurement, is_last: bool) -> Measurement:
         """Undo what is broken. It returns the measurement of the model that stands then."""
         governor = self.governor
         again, self.progress.rolled_back = self.progress.rolled_back, False
@@ -310,8 +310,8 @@ class Growth:
             return self.roll_back("non-finite loss", "the weights were not finite", again)
         if not (governor.active and governor.is_unusual(seen.loss)):
             return seen
-        if why := governor.blow_up(self.measurer.pool):
-            return self.roll_back("loss spike", why, again)
+        if governor.has_blown_up(self.measurer.pool, is_last):
+            return self.roll_back("loss spike", governor.note_blow_up(self.measurer.pool), again)
         if governor.met_a_wild_batch(self.measurer.pool):
             ruined = governor.running_statistics()
             governor.set_statistics(governor.statistics[0])
@@ -334,15 +334,15 @@ class Growth:
         self.progress.rollbacks += 1
         self.events.append({"event": "rollback", "epoch": self.epoch, "cause": cause, "why": why})
 
-    def check(self) -> None:
+    def check(self, is_last: bool) -> None:
         """Measure and judge the model where no decision follows."""
-        seen = self.judge(self.measure())
+        seen = self.judge(self.measure(), is_last)
         if seen.has_figures:
             self.take_in(seen)
         else:
             self.measured = self.measured._replace(finite=seen.finite)
             self.progress.unmeasured_epochs += 1
-        self.governor.pass_epoch(seen.loss)
+        self.governor.pass_epoch(seen.loss, self.measurer.pool)
 
     def cull_harmful(self) -> None:
         """Remove each group that harms beyond doubt, the worst first; then all, if the host is better without any.

@@ -251,10 +251,17 @@ class FlopMeter:
         if key not in self.counts:
             host = self.model.host
             step = Step(host, [slot.site for slot in self.model.slots], probed)
-            stand_ins = {name: p.detach().requires_grad_(p.requires_grad) for name, p in step.named_parameters()}
+            detached = {p: p.detach().requires_grad_(p.requires_grad) for p in step.parameters()}
+            # Each layer once. Torch would swap one with two names twice, and leave the stand-in in it.
+            stand_ins = {
+                name: detached[p]
+                for prefix, layer in step.named_modules()
+                for name, p in layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
+            }
             inputs = to_device(self.example.small, next(host.parameters()).device)
+            arguments = inputs, self.example.samples
             with inspecting(host), torch.enable_grad():
-                self.counts[key] = torch.func.functional_call(step, stand_ins, (inputs, self.example.samples))
+                self.counts[key] = torch.func.functional_call(step, stand_ins, arguments, tie_weights=False)
         return self.counts[key]
 
     def cost(self, seeds: Mapping[int, Seed]) -> Cost:

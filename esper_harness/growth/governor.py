@@ -22,14 +22,15 @@ HISTORY = 5  # epochs of validation losses
 LAST_PASSES = 3  # their median is the training loss at an epoch's end
 BLOW_UP = 20.0  # times the highest training loss that a good model has had. Tenfold jumps often pass by themselves
 BLOW_UP_MARGIN = 2.0  # and this far above it, since a small loss may well jump, as with a fresh optimiser
-LENIENCE = 3.0  # each blow-up raises that bar, or a passing jump could come back after every rollback
+LENIENCE = 3.0  # after each blow-up it waits for a worse one, or a passing jump could follow every rollback
 UNUSUAL = 2.0  # times the highest validation loss in the history
 RECOVERY = 0.5  # a loss that falls to this share within an epoch is that of a new task, which is being learned
 WILD_SHARE = 0.75  # of the way that running statistics have moved. A lasting change takes many smaller steps
 TRAIN_LOSS_RISE = 0.5  # a training loss that has risen by this share calls for a validation
 
 STATISTICS = ("running_mean", "running_var")
-SAVED = ("snapshot", "highest_loss", "doubtful", "restarted", "losses", "statistics", "largest_move")
+JUDGEMENT = ("highest_loss", "excess", "tolerated", "doubtful", "restarted", "losses")
+SAVED = ("snapshot", "statistics", "largest_move", *JUDGEMENT)
 
 Pool = Callable[[dict[str, Tensor]], dict[str, Any]]  # to plain numbers, averaged over the ranks
 
@@ -57,6 +58,8 @@ class Governor:
         self.snapshot: dict[str, Tensor] = {}
         self.history: deque[float] = deque(maxlen=HISTORY)  # the validation losses of good models
         self.highest_loss = torch.tensor(math.nan)  # their highest training loss
+        self.excess = 0.0  # how far the training loss is above that. From 1 on, it has blown up
+        self.tolerated = 1.0  # the excess that it waits for, while the training goes on
         self.doubtful = False  # the last epoch's validation loss was unusual, so it has no snapshot
         self.restarted = True  # this epoch began with good weights, and may have other data than the last
         self.losses: list[Tensor] = []  # this epoch's first pass, and its last few
@@ -88,19 +91,31 @@ class Governor:
     def is_unusual(self, validation_loss: float) -> bool:
         return bool(self.history) and is_far_above(validation_loss, max(self.history), UNUSUAL)
 
-    def blow_up(self, pool: Pool) -> str | None:
-        """How the training loss has blown up, if it has."""
-        if not self.losses:
-            return None
+    def loss_levels(self, pool: Pool) -> tuple[float, float, float]:
+        """The training loss at this epoch's start and end, and the highest of a good model."""
         first, last = self.first_and_last_loss()
         highest = self.highest_loss.to(first)
         seen = pool({"first": first, "last": last, "highest": highest.fmax(first) if self.restarted else highest})
-        is_new_task = not self.doubtful and seen["last"] < RECOVERY * seen["first"]
-        rise = seen["last"] - seen["highest"]
-        if is_new_task or not rise > max((BLOW_UP - 1) * abs(seen["highest"]), BLOW_UP_MARGIN):
-            return None
-        self.highest_loss = torch.tensor(LENIENCE * abs(seen["highest"]))
-        return f"the training loss rose to {seen['last']:.4g}, from at most {seen['highest']:.4g}"
+        return seen["first"], seen["last"], seen["highest"]
+
+    def present_excess(self, pool: Pool) -> float:
+        if not self.losses:
+            return self.excess
+        first, last, highest = self.loss_levels(pool)
+        is_new_task = not self.doubtful and last < RECOVERY * first
+        return 0.0 if is_new_task else (last - highest) / max((BLOW_UP - 1) * abs(highest), BLOW_UP_MARGIN)
+
+    def has_blown_up(self, pool: Pool, is_last: bool) -> bool:
+        """If no training follows, nothing is tolerated: a jump cannot pass any more."""
+        return self.present_excess(pool) > (1 if is_last else self.tolerated)
+
+    def note_blow_up(self, pool: Pool) -> str:
+        """It returns the finding, in words."""
+        self.tolerated *= LENIENCE
+        if not self.losses:
+            return "the training loss had blown up, and has not come back"
+        _, last, highest = self.loss_levels(pool)
+        return f"the training loss rose to {last:.4g}, from at most {highest:.4g}"
 
     def met_a_wild_batch(self, pool: Pool) -> bool:
         """Whether a single pass has moved the running statistics about as far as they have gone."""
@@ -109,15 +124,19 @@ class Governor:
         then, now = (x.to(self.model.device) for x in self.statistics)
         return pool({"wild": self.largest_move.to(now) > WILD_SHARE * (now - then).norm()})["wild"] > 0
 
-    def pass_epoch(self, validation_loss: float) -> None:
+    def pass_epoch(self, validation_loss: float, pool: Pool) -> None:
         """It was not rolled back. An unusual model is trusted only once it has trained well for another epoch."""
-        self.doubtful = self.is_unusual(validation_loss) and not self.doubtful
+        is_unusual = self.is_unusual(validation_loss)
+        self.excess = self.present_excess(pool) if is_unusual else 0.0
+        trains_well = not self.excess > 1
         if self.losses:
-            first, last = self.first_and_last_loss()
-            for loss in (first, last):
-                self.highest_loss = loss.where(loss.isfinite(), math.nan).fmax(self.highest_loss.to(loss))
+            first, last, highest = self.loss_levels(pool)
+            trains_well &= not (is_unusual and looks_wrong(last, first))
+            good = filter(math.isfinite, (highest, first, last) if trains_well else (highest,))
+            self.highest_loss = torch.tensor(max(good, default=math.nan))
             self.restarted = False
             self.losses = []
+        self.doubtful = is_unusual and not (self.doubtful and trains_well)
         if not self.doubtful:
             self.history.extend([validation_loss] if math.isfinite(validation_loss) else [])
             self.take_snapshot()
@@ -127,6 +146,7 @@ class Governor:
         self.losses = []
         self.restarted = True
         self.doubtful = False
+        self.excess = 0.0
 
     # -------------------------------------------------------------------------------------------------- the snapshot
 

@@ -221,8 +221,12 @@ def inspecting(host: nn.Module) -> Iterator[None]:
     torch.backends.mha.set_fastpath_enabled(False)
     device = next(host.parameters()).device
     try:
-        eager = torch.compiler.set_stance("force_eager")
-        with eager, evaluating(host), muting(slots_of(host)), random_stream(0, device):
+        with (
+            torch.compiler.set_stance("force_eager"),
+            evaluating(host),
+            muting(slots_of(host)),
+            random_stream(0, device),
+        ):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)

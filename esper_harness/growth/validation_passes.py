@@ -259,8 +259,12 @@ class Validator:
             if earlier != self.stamp:
                 self.kept = []
                 self.unchanging = None
-        eager = torch.compiler.set_stance("force_eager")
-        with torch.no_grad(), core.evaluating(self.model), core.random_stream(0, self.model.device), eager:
+        with (
+            torch.no_grad(),
+            core.evaluating(self.model),
+            core.random_stream(0, self.model.device),
+            torch.compiler.set_stance("force_eager"),
+        ):
             try:
                 return self.run_passes(batches, judged, frozen, fixed)
             except NeedsMoreRoom:

@@ -155,40 +155,47 @@ class Results:
         self.scorer = scorer
         self.kept: list[tuple[Result, Weights]] = []
         self.scored: list[tuple[float, Weights]] = []
+        self.extremes: list[tuple[float, Result, Weights]] = []  # of those, the lowest and the highest
         self.stride = 1
         self.size = 0
 
     def add(self, result: Result, weights: Weights, device: torch.device) -> None:
         if (len(self.kept) + len(self.scored)) % self.stride:
-            self.scored += self.scores([(result, weights)], device)
+            self.score_and_drop([(result, weights)], device)
             return
         self.kept.append((copied_to_cpu(result), weights))
         self.size += sum(x.nbytes for x in all_tensors(result))
         if self.size > self.scorer.room and len(self.kept) > 2:
-            self.scored += self.scores(self.kept[1::2], device)
+            self.score_and_drop(self.kept[1::2], device)
             self.kept = self.kept[::2]
             self.stride *= 2
             self.size = sum(x.nbytes for x in all_tensors(self.kept))
 
-    def scores(self, results: Sequence[tuple[Result, Weights]], device: torch.device) -> list[tuple[float, Weights]]:
-        return [(self.scorer.try_score(own, device), weights) for own, weights in results]
+    def score_and_drop(self, results: Sequence[tuple[Result, Weights]], device: torch.device) -> None:
+        """The extremes stay, since batches with equal values would pass for a mean under any metric."""
+        for result, weights in results:
+            value = self.scorer.try_score(result, device)
+            self.scored.append((value, weights))
+            if not (self.extremes and self.extremes[0][0] <= value <= self.extremes[-1][0]):
+                ranked = sorted([*self.extremes, (value, copied_to_cpu(result), weights)], key=lambda item: item[0])
+                self.extremes = [ranked[0], ranked[-1]]
 
     def value(self, device: torch.device, group: Any) -> float:
         """Over all ranks of a process `group`. It is NaN if it cannot be had within the limit."""
-        by_rank: list[Any] = [(self.kept, self.scored)]
+        by_rank: list[Any] = [(self.kept, self.scored, self.extremes)]
         if group is not None:
             by_rank *= dist.get_world_size(group)
-            dist.all_gather_object(by_rank, (self.kept, self.scored), group)
-        kept = [item for own, _ in by_rank for item in own]
-        scored = [item for _, own in by_rank for item in own]
-        results, weights = zip(*kept, strict=True)
-        of_the_kept = self.scorer.score_together(results, [own.samples for own in weights], device)
+            dist.all_gather_object(by_rank, by_rank[0], group)
+        kept, scored, extremes = ([item for own in column for item in own] for column in zip(*by_rank, strict=True))
+        results, weights = zip(*kept, *(item[1:] for item in extremes), strict=True)
+        together = self.scorer.score_together(results, [own.samples for own in weights], device)
         if not scored:
-            return of_the_kept
-        values, weights = zip(*self.scores(kept, device), *scored, strict=True)
-        for column in zip(*weights, strict=True):
-            whole = mean(values, column)
-            if math.isfinite(whole) and agree(mean(values[: len(kept)], column[: len(kept)]), of_the_kept):
+            return together
+        alone = [self.scorer.try_score(result, device) for result in results]
+        values, all_weights = zip(*zip(alone, weights[: len(kept)], strict=False), *scored, strict=True)
+        for by, all_by in zip(zip(*weights, strict=True), zip(*all_weights, strict=True), strict=True):
+            whole = mean(values, all_by)
+            if math.isfinite(whole) and agree(mean(alone, by), together):
                 return whole
         if self.scorer.room < MOST_BYTES:
             self.scorer.room = MOST_BYTES

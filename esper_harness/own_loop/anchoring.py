@@ -117,11 +117,16 @@ def identities(host: nn.Module) -> set[str]:
 
 
 def adapters_are_disabled(root: nn.Module) -> bool | None:
-    """What peft's switch says, or None for a model that has none."""
-    switches = (getattr(module, "disable_adapters", None) for module in root.modules())
-    prompts_are_on = getattr(root, "has_active_enabled_adapter", None)  # prompts have no layers
-    default = None if prompts_are_on is None else not prompts_are_on
-    return next((switch for switch in switches if isinstance(switch, bool)), default)
+    """What peft's switches say, or None for a model that has none."""
+    layer = next((it for it in root.modules() if isinstance(getattr(it, "disable_adapters", None), bool)), None)
+    if layer is None:
+        prompts_are_on = getattr(root, "has_active_enabled_adapter", None)  # prompts have no layers
+        return None if prompts_are_on is None else not prompts_are_on
+    hooks = layer._forward_pre_hooks.values()  # by which a call's `adapter_names` reach the layers
+    names = {name for hook in hooks for name in getattr(hook, "keywords", {}).get("adapter_names", ())}
+    if "__base__" in names and len(names) > 1:
+        raise UserError('seeds are on or off for a whole batch, so adapter_names cannot mix "__base__" with others')
+    return bool(layer.disable_adapters) or "__base__" in names
 
 
 def is_whole_state(root: nn.Module, state: Mapping[str, Any], prefix: str) -> bool:

@@ -52,6 +52,11 @@ def own_numbers(model: nn.Module) -> Tensor:
     return first_numbers(own_parameters(model))
 
 
+def writes_to(model: nn.Module) -> int:
+    """How often its weights have been changed in place."""
+    return sum(p._version for p in own_parameters(model))
+
+
 class Mirrors:
     """Until the user names a copy, it watches for one that shows itself as an average."""
 
@@ -64,6 +69,7 @@ class Mirrors:
         copies = copies_of(model.host)
         self.settled = weakref.WeakSet(other for other in copies if slots_of(other))  # at first, other growers'
         self.approaching: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.writes = weakref.WeakKeyDictionary({it: writes_to(it) for it in copies})
         self.watched = weakref.WeakKeyDictionary({it: own_numbers(it) for it in copies if it not in self.settled})
 
     def add(self, other: Any) -> None:
@@ -95,7 +101,10 @@ class Mirrors:
                     theirs.load_state_dict(ours.state_dict(), strict=False)
 
     def find_averages(self, has_planted: bool) -> None:
-        """An average moves towards the host, though nothing trains it; or an averaging class holds it."""
+        """An average moves towards the host, though nothing trains it; or an averaging class holds it.
+
+        That of a frozen host is there already, so it shows itself by being written to without leaving.
+        """
         if not self.is_watching:
             return
         if has_planted:
@@ -107,10 +116,13 @@ class Mirrors:
         in_a_class = held_by_averages() if has_planted else set()
         for other, then in list(self.watched.items()):
             now = self.watched[other] = own_numbers(other)
-            is_a_snapshot = torch.equal(now, ours) or any(slot.loaded for slot in slots_of(other))
-            if not is_a_snapshot and (now - ours).norm() < (then - ours).norm():
+            was_written = writes_to(other) > self.writes.setdefault(other, writes_to(other)) or not now.equal(then)
+            stands_by = torch.equal(ours, self.start) and torch.allclose(now, ours, 1e-3)
+            comes_closer = not torch.equal(now, ours) and (now - ours).norm() < (then - ours).norm()
+            is_a_snapshot = any(slot.loaded for slot in slots_of(other))
+            if not is_a_snapshot and (comes_closer or (stands_by and was_written)):
                 self.approaching.add(other)
-            is_held = id(other) in in_a_class and (now - ours).norm() <= (self.start - ours).norm()
+            is_held = id(other) in in_a_class and (stands_by or (now - ours).norm() <= (self.start - ours).norm())
             if is_held or (other in self.approaching and self.model.groups()):
                 del self.watched[other]
                 self.settled.add(other)

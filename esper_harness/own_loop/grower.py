@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -109,6 +110,7 @@ class Grower:
         rules = replace(capped(rules or generation.rules, host, max_params), cull_harmful=False)
         device = next(host.parameters()).device
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        self.epochs_were_given = epochs is not None
         epochs = epochs or min(DECISIONS, steps or 1)
         optimizers = [] if optimizer is None else [optimizer]
 
@@ -246,13 +248,26 @@ class Grower:
             self.mirrors.add(other)
             self.mirrors.is_watching = False
 
+    def mend(self, is_last: bool = False) -> None:
+        """Let the governor roll a broken model back now, as before it is saved. Call it on every rank."""
+        governor, pool = self.growth.governor, self.growth.measurer.pool
+        if self.detached or not governor.active:
+            return
+        with self.call():
+            if not math.isfinite(pool({"sum": governor.weights_sum()})["sum"]) or governor.has_blown_up(pool, is_last):
+                self.note_decision()
+                self.check("the latest steps were", is_last)
+                self.growth.follow_slots()
+                self.growth.state = self.growth.describe()
+                self.mirrors.follow()
+
     def detach(self) -> nn.Module:
         """End the growth, and hand back the host with the seeds that are part of its output. Call it on every rank."""
         growth = self.growth
         with self.call():
             self.note_decision()
-            if self.changed or not self.state.done:
-                self.check("the last steps were")
+            if self.changed or growth.governor.doubtful or not self.state.done:
+                self.check("the last steps were", is_last=True)
             self.mirrors.find_averages(has_planted=False)
             for slot in self.model.slots:
                 if slot.seed is not None and slot.state.alpha == 0:
@@ -317,6 +332,9 @@ class Grower:
                 migrate_version_2(saved)
                 if has_fewer_slots(saved["plan"], self.plan()):
                     widen(saved, self.plan(), self.growth.state_dict())
+            if not self.epochs_were_given:  # a run of few steps has fewer, and may now go on for longer
+                self.undo.note_attributes(self.growth, self.growth.describer)
+                self.growth.epochs = self.growth.describer.epochs = saved["plan"]["epochs"]
             for name, value in self.plan().items():
                 if saved["plan"][name] != value:
                     raise UserError(f"the saved grower has {name}={saved['plan'][name]}, and this one has {value}")
@@ -462,7 +480,7 @@ class Grower:
             self.carry_out(self.decide())
         started = time.perf_counter()
         if self.state.done:
-            self.check("the latest steps were")
+            self.check("the latest steps were", is_last=False)
             self.progress.close_epoch()
             self.growth.follow_slots()
             self.growth.state = self.growth.describe()
@@ -491,9 +509,9 @@ class Grower:
                 "nothing trains: the model is frozen, and none of the controller's seeds fits its slots and max_params"
             )
 
-    def check(self, what_was: str) -> None:
+    def check(self, what_was: str, is_last: bool) -> None:
         rollbacks = self.progress.rollbacks
-        self.growth.check()
+        self.growth.check(is_last)
         self.warn_of_ruin(what_was, rollbacks)
 
     def warn_of_ruin(self, what_was: str, earlier_rollbacks: int) -> None:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -33,6 +34,7 @@ from esper_harness.own_loop.undoing import Undo
 __all__ = ["LightningGrower"]
 
 OPEN_ENDED_STEPS = 512  # over which the decisions are spread in a fit of unknown length
+WHOLE_LOSS = re.compile(r"(val(id(ation)?)?|train|loss(es)?|total|step|epoch|[\W_])+", re.IGNORECASE)
 
 
 def make_room_for_seeds(blueprints: core.Blueprints, module: nn.Module, state: Any, prefix: str, *rest: Any) -> None:
@@ -53,6 +55,7 @@ def leaving_no_trace(module: Any, logged: dict[str, Any]) -> Iterator[None]:
     parts = [module, *(part for part in module.modules() if isinstance(part, torchmetrics.Metric))]
     with Undo().trial() as undo:
         undo.note_attributes(module.trainer.state, *parts)
+        undo.note_contents(value for name, value in vars(module).items() if name not in ("_modules", "_trainer"))
         module.trainer.validating = True
         vars(module)["log"] = lambda name, value, *args, **kwargs: logged.update({name: value})
         for part in parts:
@@ -63,13 +66,14 @@ def leaving_no_trace(module: Any, logged: dict[str, Any]) -> Iterator[None]:
 
 
 def loss_among(result: Any, logged: Mapping[str, Any]) -> Tensor | None:
-    """The number that a step returns, unless it logs that as something else. Or else the last that it calls a loss."""
+    """The number that a step returns, unless it logs that as something else. Or else the one that it calls its loss."""
     named = {**logged, **(result if isinstance(result, Mapping) else {})}
     losses = {name: x for name, x in named.items() if "loss" in name.lower() and isinstance(x, Tensor)}
     is_another_figure = any(x is result for name, x in named.items() if name not in losses)
     if isinstance(result, Tensor) and not result.ndim and not is_another_figure:
         return result
-    return losses.get("loss", losses.get("val_loss", next(reversed(losses.values()), None)))
+    whole = [name for name in losses if WHOLE_LOSS.fullmatch(name) or len(losses) == 1]
+    return losses[min(whole, key=len)] if whole else None
 
 
 def run_own_step(module: Any, name: str, batch: Any) -> Outcome:
@@ -108,6 +112,7 @@ class LightningGrower(lightning.Callback):
         self.options = options
         self.saved: dict[str, Any] = {}
         self.hooks = ExitStack()
+        self.is_growing = False
         self.logged: dict[str, float] = {}
 
     # ---------------------------------------------------------------------------------------- before the training
@@ -126,6 +131,7 @@ class LightningGrower(lightning.Callback):
         self.patch(trainer.strategy, "load_model_state_dict", load_with_room)
         self.patch(trainer.strategy, "configure_ddp", functools.partial(configure_ddp, module))
         self.patch(trainer.precision_plugin, "backward", backward)
+        self.patch(trainer, "save_checkpoint", self.save_checkpoint)
 
     def patch(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Until the trainer is done, `wrapper` gets the method and its arguments."""
@@ -134,11 +140,13 @@ class LightningGrower(lightning.Callback):
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         self.hooks.close()
+        self.is_growing = False
         lift_anchors(module)  # for the seeds that a checkpoint has brought
         set_anchor(module)
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self.hooks.close()
+        self.is_growing = False
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         """Seeds that are there already leave the optimisers, whose saved state is loaded next."""
@@ -174,6 +182,7 @@ class LightningGrower(lightning.Callback):
             self.saved = {}
         for average in averages_in(trainer):
             self.grower.mirror(average)
+        self.is_growing = True
 
     def measured_batches(self, trainer: Any, module: Any) -> core.Batches:
         """As the module's steps get them; and for a step of its own that gives a loss, if there is one."""
@@ -214,6 +223,19 @@ class LightningGrower(lightning.Callback):
             trainer.callback_metrics.update({name: self.loss.new_tensor(value) for name, value in figures.items()})
             for logger in trainer.loggers:
                 logger.log_metrics(figures, trainer.global_step)
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        """Early stopping must not end the fit on a model that would have been rolled back."""
+        if self.is_growing:
+            self.grower.mend()
+
+    def save_checkpoint(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self.is_growing:
+            self.grower.mend()
+        save(*args, **kwargs)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self.grower.mend(is_last=True)
 
     def state_dict(self) -> dict[str, Any]:
         """Empty before the training, when `lr_find` saves a checkpoint, and after `detach`."""

@@ -27,7 +27,7 @@ def migrate_version_2(saved: dict[str, Any]) -> None:
     progress["epoch_train_losses"] = [saved["measured"][2]] * len(progress["losses"])
     saved["history"] = [loss for loss, _ in saved["history"]]
     saved |= {"highest_loss": torch.tensor(math.nan), "doubtful": False, "restarted": True, "losses": []}
-    saved |= {"statistics": [], "largest_move": torch.zeros(()), "trained": []}
+    saved |= {"statistics": [], "largest_move": torch.zeros(()), "trained": [], "excess": 0.0, "tolerated": 1.0}
 
 
 def has_fewer_slots(saved: dict[str, Any], own: dict[str, Any]) -> bool:

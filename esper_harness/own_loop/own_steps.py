@@ -6,18 +6,27 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from esper_harness.growth.host_calls import Outcome
+from esper_harness.growth.host_calls import Outcome, slots_of
+from esper_harness.own_loop.anchoring import adapters_are_disabled
 from esper_harness.own_loop.grower import Grower
 
 __all__: list[str] = []
 
 
 def run_step(host: nn.Module, step: Callable[[], Tensor]) -> Outcome:
-    """`step` gives the loss. The output is the host's first; or, if only its parts are called, the last of theirs."""
+    """`step` gives the loss. The output is the host's first; or, if only its parts are called, the last of theirs.
+
+    A pass with the seeds or the adapters off gives a reference, and is not the model's output.
+    """
     outputs: dict[nn.Module, Any] = {}
+    parts_off: dict[nn.Module, int] = {}
+    slots = slots_of(host)
 
     def note(module: nn.Module, args: Any, output: Any) -> None:
-        outputs.setdefault(module, output)
+        off = sum(slot.muted for slot in slots) + bool(adapters_are_disabled(host))
+        if off < parts_off.get(module, off + 1):
+            outputs[module] = output
+            parts_off[module] = off
 
     parts = [part for part in host.children() if next(part.parameters(), None) is not None]
     with ExitStack() as hooks:
@@ -28,5 +37,6 @@ def run_step(host: nn.Module, step: Callable[[], Tensor]) -> Outcome:
 
 
 def checkpoint_state(grower: Grower) -> dict[str, Any]:
-    """Without the governor's copy of the weights. After a resume, the checkpoint's own are the last good ones."""
-    return grower.state_dict() | {"snapshot": {}}
+    """Without the governor's copy of the weights, if the checkpoint's own can serve as the last good ones."""
+    state = grower.state_dict()
+    return state if state["excess"] > 1 else state | {"snapshot": {}}

@@ -80,6 +80,8 @@ def write_seeds(host: nn.Module, path: Path, is_saved_elsewhere: Callable[[str],
         raise UserError(f"the model has no seeds, and no weight that was trained, so {path} was not written")
     base = {name: [list(x.shape), fingerprint(x)] for name, x in own.items() if name not in tensors}
     tensors |= {prefix + name: x for prefix, seed in seeds.items() for name, x in seed.items()}
+    if broken := [name for name, x in tensors.items() if x.is_floating_point() and x.isnan().any()]:
+        raise UserError(f"{broken[0]} is NaN, so {path} was not written. grower.detach() gives the last good model")
     tensors = {name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
     tensors[ABOUT] = as_tensor(json.dumps({"format_version": SEEDS_VERSION, "base": base}).encode())
     tensors[CHECKSUM] = checksum(tensors)

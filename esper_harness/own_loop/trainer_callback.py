@@ -71,6 +71,7 @@ class GrowerCallback(TrainerCallback):
         self.wrap(trainer, "_load_from_checkpoint", self.load_checkpoint)
         self.wrap(trainer, "create_optimizer", self.create_optimizer)
         self.wrap(trainer, "save_model", self.save_model)
+        self.wrap(trainer, "evaluate", self.evaluate)
         self.wrap(trainer, "log", self.log)
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -145,7 +146,15 @@ class GrowerCallback(TrainerCallback):
             logs = logs | logged_figures(self.grower.growth)
         log(logs, *args, **kwargs)
 
+    def evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Early stopping must not end the run on a model that would have been rolled back."""
+        if self.is_growing:
+            self.grower.mend()
+        return evaluate(*args, **kwargs)
+
     def save_model(self, save: Callable[..., None], output_dir: str | None = None, **options: Any) -> None:
+        if self.is_growing and options.get("_internal_call"):
+            self.grower.mend()
         save(output_dir, **options)
         is_checkpoint = self.is_growing and output_dir and options.get("_internal_call")
         if is_checkpoint and self.trainer.args.should_save:

@@ -14,6 +14,14 @@ from esper_harness.growth.flat_optimizer import FlatOptimizer
 __all__: list[str] = []
 
 CONTAINERS = (dict, list, set, deque)
+PLAIN = (*CONTAINERS, Tensor, float, int, str, tuple, type(None))
+MOST_PARTS = 256  # a longer container holds data, and its items are not looked into
+
+
+def refill(container: Any, content: Any) -> None:
+    """In place, since others refer to it, as a hook's handle does."""
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(content)
 
 
 def put_back(thing: Any, saved: dict[str, Any], contents: list[tuple[Any, Any]]) -> None:
@@ -21,9 +29,8 @@ def put_back(thing: Any, saved: dict[str, Any], contents: list[tuple[Any, Any]])
         del vars(thing)[name]
     for name, value in saved.items():
         object.__setattr__(thing, name, value)
-    for container, content in contents:  # in place, since others refer to them, as a hook's handle does
-        container.clear()
-        (container.update if isinstance(container, dict | set) else container.extend)(content)
+    for container, content in contents:
+        refill(container, content)
 
 
 @torch.no_grad()
@@ -73,6 +80,16 @@ class Undo:
             saved = dict(vars(thing)) if hasattr(thing, "__dict__") else {n: getattr(thing, n) for n in thing.__slots__}
             contents = [(value, value.copy()) for value in saved.values() if isinstance(value, CONTAINERS)]
             self.add(put_back, thing, saved, contents)
+
+    def note_contents(self, values: Iterable[Any], depth: int = 3) -> None:
+        """What containers hold, also inside each other, and inside a plain object such as a running mean."""
+        for value in values if depth else ():
+            if hasattr(value, "__dict__") and not isinstance(value, PLAIN):
+                value = vars(value) if all(isinstance(part, PLAIN) for part in vars(value).values()) else None
+            if isinstance(value, CONTAINERS):
+                self.add(refill, value, value.copy())
+                if len(value) <= MOST_PARTS:
+                    self.note_contents(value.values() if isinstance(value, dict) else value, depth - 1)
 
     def note_tensors(self, tensors: Iterable[Tensor], device: str | None = None) -> None:
         tensors = list(tensors)

@@ -192,7 +192,7 @@ def test_past_a_limit_only_a_metric_that_is_no_mean_has_all_outputs_kept(monkeyp
     def measured(metric):
         return Grower(host, None, by_class(3), 2, metric=metric).state.val_accuracy
 
-    assert measured(accuracy) == pytest.approx(accuracy(host(X), Y).float().mean().item()) and max(sizes[:-1]) <= 12
+    assert measured(accuracy) == pytest.approx(accuracy(host(X), Y).float().mean().item()) and max(sizes[:-1]) <= 18
     assert measured(auc) == pytest.approx(auc(host(X), Y).item())
     monkeypatch.setattr(whole_set, "MOST_BYTES", 400)
     with pytest.raises(UserError, match=r"validation_samples=.*WholeSet"):

@@ -12,7 +12,7 @@ import torch
 from helpers import ROOT, planting, same
 
 import esper_core as core
-from esper_core import Op
+from esper_core import Op, UserError
 from esper_harness import Grower, load_grown, save_seeds, seeds_off
 from esper_harness.growth.host_calls import slots_of
 from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
@@ -171,6 +171,10 @@ def test_a_peft_model_grows_on_its_own_loss_and_keeps_its_seeds_through_a_merge(
             assert torch.equal(logits(other), logits(frozen_gpt2()))
     with seeds_off(model):
         assert torch.equal(logits(model), logits(with_adapter()))
+    ids = batch["input_ids"][:2]
+    assert torch.equal(model(ids, adapter_names=["__base__"] * 2).logits, frozen_gpt2().eval()(ids).logits)
+    with pytest.raises(UserError, match="whole batch"):
+        model(ids, adapter_names=["__base__", "default"])
     merged = model.merge_and_unload()
     merged.save_pretrained("merged")
     save_seeds(merged, "merged.safetensors")

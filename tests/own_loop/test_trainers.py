@@ -1,5 +1,7 @@
 """Under Trainer and Lightning, the grower goes by the user's own loss, batches and settings."""
 
+import itertools
+import math
 import os
 import warnings
 from contextlib import suppress
@@ -64,13 +66,16 @@ def make_trainer(model, kind=None, arguments=(), growth=(), **settings):
     return trainer
 
 
-@pytest.mark.parametrize("way", ["function", "override", "twice", "smoothing"])
+@pytest.mark.parametrize("way", ["function", "override", "twice", "reference", "smoothing"])
 def test_trainer_measures_the_loss_that_it_trains_on(way):
     from transformers import Trainer
 
     class Own(Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             labels = inputs.pop("labels")
+            if way == "reference":
+                with esper_harness.seeds_off(model):
+                    model(inputs["x"])
             passes = [model(inputs["x"])["logits"] for _ in range(1 + (way == "twice"))]
             return sum(WEIGHTED(logits, labels) for logits in passes) / len(passes)
 
@@ -128,6 +133,22 @@ def test_an_interrupted_trainer_resumes_with_any_of_its_parts_made_anew_and_may_
     assert longer.growth.grower.state.steps == 96 and accuracy(load_grown("seeds.safetensors", Classifier())) > 0.9
 
 
+def test_a_run_of_few_steps_resumes_for_longer():
+    make_trainer(Classifier(), growth={"epochs": None}, max_steps=10, save_strategy="steps", save_steps=10).train()
+    longer = make_trainer(Classifier(), growth={"epochs": None})
+    longer.train("run/checkpoint-10")
+    assert longer.growth.grower.state.steps == 48 and accuracy(longer.model) > 0.85
+
+
+def test_no_checkpoint_of_a_trainer_is_broken():
+    model, passes = Classifier(trains=True), itertools.count(1)
+    model.layers[1].weight.register_hook(lambda gradient: gradient * (math.nan if next(passes) == 30 else 1))
+    make_trainer(model, save_strategy="steps", save_steps=30).train()
+    resumed = make_trainer(Classifier(trains=True))
+    resumed.train("run/checkpoint-30")
+    assert resumed.growth.grower.state.rollbacks == 1 and accuracy(resumed.model) > 0.7
+
+
 def test_each_trial_of_a_search_has_its_grower_in_its_own_checkpoints():
     settings = {"save_strategy": "steps", "save_steps": 4, "max_steps": 4, "save_only_model": True}
     trainer = make_trainer(None, arguments={"model_init": lambda: Classifier()}, **settings)
@@ -168,8 +189,10 @@ def fit(module, *callbacks, x=X, checkpoint=None, growth=(), **settings):
 
 def logs_its_loss(self, batch):
     self.seen.append(batch)
+    self.nested["all"].append(batch)
+    self.mean.count += 1
     self.score.update(self.layers(batch[0]).argmax(1), batch[1])
-    self.log_dict({"val_loss": WEIGHTED(self.layers(batch[0]), batch[1])})
+    self.log_dict({"val/loss": WEIGHTED(self.layers(batch[0]), batch[1]), "val/aux_loss": torch.tensor(9.0)})
 
 
 def logs_no_loss(self, batch, index):
@@ -186,11 +209,29 @@ def test_lightning_measures_with_the_modules_own_hooks_and_step_and_leaves_no_tr
     methods |= {"on_after_batch_transfer": lambda self, batch, _: (batch[0] / 9, batch[1])}
     module = make_module(**methods, **({"validation_step": step} if step else {}))
     module.seen, module.score = [], BinaryAccuracy()
+    module.nested, module.mean = {"all": []}, SimpleNamespace(count=0)
     _, grower = fit(module, x=9 * X + 50, logger=CSVLogger(".", "log", 0))
     assert grower.state.val_loss == pytest.approx(WEIGHTED(module.layers(X), Y).item(), rel=0.1)
     assert grower.state.val_accuracy == pytest.approx(100 * accuracy(module)) and accuracy(module) > 0.85
-    assert not module.seen and not module.score.tp + module.score.tn
+    assert not (module.seen or module.nested["all"] or module.mean.count) and not module.score.tp + module.score.tn
     assert "growth/added_parameters" in Path("log/version_0/metrics.csv").read_text()
+
+
+@pytest.mark.parametrize("checkpoints", [True, False])
+def test_a_fit_that_ends_right_after_a_ruined_step_leaves_the_last_good_model(checkpoints):
+    def ruin_and_stop(self, *arguments):
+        if self.global_step == 40:
+            self.layers[1].weight.data.fill_(math.nan)
+            self.trainer.should_stop = True
+
+    module = make_module(trains=True, on_train_batch_end=ruin_and_stop)
+    trainer, _ = fit(module, enable_checkpointing=checkpoints)
+    assert accuracy(module) > 0.7
+    if checkpoints:
+        assert accuracy(load_grown(trainer.checkpoint_callback.best_model_path, make_module())) == accuracy(module)
+    module.layers[1].weight.data.fill_(math.nan)
+    with pytest.raises(UserError, match="is NaN"):
+        save_seeds(module, "seeds.safetensors")
 
 
 def test_lightning_measures_under_its_autocast():

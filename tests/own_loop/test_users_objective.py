@@ -106,6 +106,54 @@ def test_a_jump_that_would_pass_by_itself_does_not_keep_a_converged_model_from_t
     assert 0 < grower.state.rollbacks < 9 and grower.state.val_loss < 1.1 and optimizer.state
 
 
+@pytest.mark.filterwarnings("ignore:.*rolled back")
+@pytest.mark.parametrize("growth", [3, 30, 1000])
+def test_a_model_that_keeps_diverging_is_never_the_result(growth):
+    host = build()
+    optimizer = torch.optim.SGD(host.parameters(), 1e-6)
+    grower = Grower(host, optimizer, [(X, RARE)], 24)
+    for _ in range(24):
+        for _ in range(8):
+            train(grower, optimizer, lambda: F.mse_loss(host(X), X[:, :2]), 1)
+            host[1].weight.data.mul_(growth ** (1 / 8))
+        grower.end_epoch()
+    assert F.mse_loss(grower.detach()(X), X[:, :2]) < 30
+
+
+def test_a_layer_with_two_names_goes_on_training():
+    host = build(nn.Tanh())
+    host[0].first = nn.Identity()
+    host[0].first.head = host[1]
+    weights, before = list(host.parameters()), host[1].weight.clone()
+    optimizer = torch.optim.AdamW(weights, 0.02)
+    grower = Grower(host, optimizer, [(X, SIDE)], 2, Everywhere("identity.mlp"), steps=8, slots=["0.0"])
+    train(grower, optimizer, lambda: F.cross_entropy(host(X), SIDE), 8)
+    assert any(host[1].weight is weight for weight in weights) and not torch.equal(host[1].weight, before)
+
+
+def test_a_metric_that_most_batches_give_alike_is_not_taken_for_a_mean(monkeypatch):
+    monkeypatch.setattr("esper_harness.growth.whole_set.USUAL_BYTES", 100)
+    labels = torch.zeros(512, dtype=torch.long)
+    labels[17] = 1
+    batches = list(zip(X.split(16), labels.split(16), strict=True))
+    grower = Grower(build().requires_grad_(False), None, batches, 2, metric=lambda output, y: 100.0 * y.max())
+    assert grower.state.val_accuracy == 100
+
+
+@pytest.mark.parametrize("through_data", [True, False])
+def test_a_plain_moving_average_of_a_frozen_model_gets_the_seeds_and_a_reference_does_not(through_data):
+    host = build().requires_grad_(False)
+    average, reference = copy.deepcopy(host), copy.deepcopy(host)
+    grower = Grower(host, None, [(X, SIDE)], 8, Everywhere("identity.mlp"), steps=64, slots=["0"])
+    for _ in range(64):
+        train(grower, None, lambda: F.cross_entropy(host(X), SIDE), 1)
+        for name, weight in average.named_parameters():
+            target = weight.data if through_data else weight
+            with torch.no_grad():
+                target.copy_(0.9 * weight + 0.1 * host.get_parameter(name))
+    assert F.cross_entropy(average(X), SIDE) < 1.5 * F.cross_entropy(host(X), SIDE) and not slots_of(reference)
+
+
 def test_a_model_that_an_epochs_last_step_wrecks_is_not_taken_for_a_good_one():
     host = build()
     optimizer = torch.optim.AdamW(host.parameters(), 0.02)
