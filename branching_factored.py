@@ -19,20 +19,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from esper_core import BLUEPRINTS, WAIT, Action, Blueprints, Op, State, UserError, derive_seed
-from esper_harness.episodes import PADDING, AgentController, Episode, Normalizer, Obs, Pool, Spec, encode, growth_spec
-from esper_harness.episodes import saved_agent
-from esper_harness.growth import IDENTITY_BLUEPRINTS, group_contribution, group_of, has_identity_seeds
-from esper_harness.growth import has_onward_offers, is_priced, observe, rent_of_keeping, with_onward_offers, with_thrift
-from esper_harness.runs import LearningCurve, Run, cli, evaluate, experiment, read_recording, resumed_folder
-from esper_harness.runs import write_recording
-from esper_harness.tasks import Count, Experiment, NotNegative, Positive, between, flag_names, task_id
+from esper_core import WAIT, Action, Episode, Op, State, UserError, derive_seed
+from esper_harness.controllers import PADDING, Agent, AgentController, Output, encode, growth_spec
+from esper_harness.episodes import Obs, Pool, Spec
+from esper_harness.growth import SEED_SETS, SeedSet, as_told, group_contribution, group_of, observe, rent_of_keeping
+from esper_harness.runs import Run, cli, evaluate, experiment, read_recording, resumed_folder, write_recording
+from esper_harness.tasks import Count, Experiment, NotNegative, Positive, between, task_id
 
-__all__ = ["Agent", "Args", "main"]
-
-MASKED_LOGIT = -1e4  # finite, so that 0 * log(0) stays 0, in half precision too
 # As shares of the episode: how late a seed may be planted, and the ages at which it may be culled.
 LAST_PLANTING, FIRST_CULL, LAST_CULL = 0.6, 0.125, 0.25
 MOSTLY_FROZEN = 0.5  # the trainable share of a host
@@ -50,6 +44,11 @@ CLONE_BATCH_SIZE, STEPS_PER_LOG, HELD_OUT_SHARE = 256, 100, 0.05
 SIZE_FEATURES = (
     *("host_size", "large_host_size", "slots", "widest_place", "width", "large_width", "validation_labels"),
     *("offer_size", "small_seed_size"),
+)
+# These follow from the prices or from `max_growth`, and so say nothing of what a seed would gain.
+PRICED_FEATURES = (
+    *("rent", "compute_rent", "charged", "room", "least_rent", "most_rent", "bypass_rent", "conv_rent"),
+    *("rent_of_keeping", "offer_rent", "large_offer_rent", "offer_share_of_room"),
 )
 LAST_FIT_DECAY = 4.0  # times --weight-decay
 JITTER = 0.3  # of each feature's spread
@@ -86,162 +85,13 @@ class Args(Experiment):
     hidden_size: Annotated[int, between(1, 2048)] = 64
     """the width of the agent's layers and memory"""
 
-    first_flags = ("episodes", "branches")  # --help lists them first
     budget_flags = ("episodes",)  # a resumed run may raise them
     free_flags = ("margin", "cull_margin", "clone_states", "clone_steps", "learning_rate", "hidden_size")
-
-    def idle_flags(self) -> Iterator[tuple[str, str]]:
-        yield from Experiment.idle_flags(self)
-        yield flag_names(self.alerts, "alert_entropy", "alert_lstm_saturation") + " alert_detail_updates", "without PPO"
 
     def check(self) -> None:
         Experiment.check(self)
         if self.num_envs % self.branches:
             raise UserError(f"--num-envs ({self.num_envs}) must be a multiple of --branches")
-
-
-def layer(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
-    linear = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(linear.weight, gain)
-    nn.init.zeros_(linear.bias)
-    return linear
-
-
-def pick(options: Tensor, index: Tensor) -> Tensor:
-    """From [steps, envs, choices, ...], the entry that `index` [steps, envs] names."""
-    return options.take_along_dim(index.reshape(*index.shape, *[1] * (options.ndim - 2)), 2).squeeze(2)
-
-
-def pool_slots(slots: Tensor, obs: Obs) -> Tensor:
-    """The mean and the maximum of [steps, envs, slots, hidden], over the slots that each host has."""
-    absent = obs.slots[..., :1] == PADDING
-    mean = slots.masked_fill(absent, 0.0).sum(2) / (~absent).sum(2)
-    return torch.cat([mean, slots.masked_fill(absent, -math.inf).amax(2)], -1)
-
-
-class Choice(NamedTuple):
-    """One head's. The first four are [steps, envs]."""
-
-    chosen: Tensor
-    logprob: Tensor
-    entropy: Tensor
-    max_entropy: Tensor
-    legal: Tensor  # what it leaves the later heads
-
-
-def choose(head: int, logits: Tensor, legal: Tensor, actions: Tensor | None, noise: Tensor | None) -> Choice:
-    """From [steps, envs, choices]. A choice is allowed if any whole action that begins with it is legal."""
-    allowed = legal.reshape(*logits.shape, -1).any(-1)
-    logp = logits.float().masked_fill(~allowed, MASKED_LOGIT).log_softmax(-1)
-    if actions is not None:
-        index = actions[:, :, head]
-    else:
-        scores = logp if noise is None else logp + noise[:, :, head, : logp.shape[-1]]
-        index = scores.masked_fill(~allowed, -math.inf).argmax(-1)
-    return Choice(index, pick(logp, index), -(logp.exp() * logp).sum(-1), allowed.sum(-1).log(), pick(legal, index))
-
-
-class Output(NamedTuple):
-    actions: Tensor  # [steps, envs, heads], as are the next four
-    in_use: Tensor  # 1 where the op uses the head; the next three are 0 where it does not
-    logprob: Tensor
-    entropy: Tensor
-    max_entropy: Tensor
-    value: Tensor  # [steps, envs]
-    memory: Tensor  # [layers, 2, envs, hidden], after the last step
-
-
-class Agent(nn.Module):
-    """Slots share their weights, and blueprints are scored from their features, so one agent fits any host."""
-
-    heads_used: Tensor
-
-    def __init__(self, spec: Spec, hidden_size: int = 64, lstm_layers: int = 1, checkpoint_lstm: bool = False) -> None:
-        super().__init__()
-        self.spec = spec
-        self.checkpoint_lstm = checkpoint_lstm
-        self.network = {"hidden_size": hidden_size, "lstm_layers": lstm_layers}
-        scalars, slot, option = spec.sizes
-        ops = len(spec.heads_used)
-        width, embedding = hidden_size, 8
-        self.register_buffer("heads_used", torch.tensor(spec.heads_used).float(), persistent=False)
-        self.normalizer = Normalizer(spec)
-        self.slot_encoder = nn.Sequential(layer(scalars + slot, width), nn.Tanh(), layer(width, width), nn.Tanh())
-        self.encoder = nn.Sequential(layer(scalars + 2 * width, width), nn.Tanh())
-        self.lstm = nn.ModuleList(nn.LSTMCell(width, width) for _ in range(lstm_layers))
-        for name, weight in self.lstm.named_parameters():
-            if "weight" in name:
-                nn.init.orthogonal_(weight)
-            else:
-                nn.init.zeros_(weight)
-            if "bias_ih" in name:
-                nn.init.ones_(weight[width : 2 * width])  # the forget gate
-        self.norm = nn.LayerNorm(width)
-        self.blueprint_embedding = nn.Parameter(0.5 * torch.randn(len(spec.blueprints), embedding))
-        self.op_head = layer(width, ops, 0.01)
-        self.op_head.bias.data.copy_(torch.tensor(spec.op_prior))
-        self.slot_head = nn.Sequential(layer(2 * width, width), nn.Tanh(), layer(width, ops, 0.01))
-        self.blueprint_head = nn.Sequential(layer(2 * width, width), nn.Tanh(), layer(width, option + embedding, 0.01))
-        self.blend_head = layer(2 * width + option + embedding, spec.blends, 0.01)
-        self.value_head = nn.Sequential(layer(width, width), nn.Tanh(), layer(width, 1, 1.0))
-
-    def initial_memory(self, envs: int) -> Tensor:
-        return self.norm.weight.new_zeros(len(self.lstm), 2, envs, self.network["hidden_size"])
-
-    def remember(self, x: Tensor, memory: Tensor, start: Tensor) -> Tensor:
-        """One step of the stacked cells. `nn.LSTM` cannot reset inside a sequence, and breaks torch.compile."""
-        layers = []
-        for cell, (h, c) in zip(self.lstm, torch.where(start[:, None], 0.0, memory), strict=True):
-            x, c = cell(x, (h, c))
-            layers.append(torch.stack([x.float(), c.float()]))
-        return torch.stack(layers)
-
-    def forward(
-        self, obs: Obs, memory: Tensor, starts: Tensor, actions: Tensor | None = None, noise: Tensor | None = None
-    ) -> Output:
-        """Replay `actions`; or sample with Gumbel `noise`; or, with neither, take the likeliest choices."""
-        scalars = obs.scalars[:, :, None].expand(-1, -1, obs.slots.shape[2], -1)
-        slots = self.slot_encoder(torch.cat([scalars, obs.slots], -1))  # [steps, envs, slots, hidden]
-        x = self.encoder(torch.cat([obs.scalars, pool_slots(slots, obs)], -1))
-        if self.lstm:
-            outputs = []
-            for step, start in zip(x, starts, strict=True):
-                if self.checkpoint_lstm and torch.is_grad_enabled():
-                    memory = checkpoint(self.remember, step, memory, start, use_reentrant=False)
-                else:
-                    memory = self.remember(step, memory, start)
-                outputs.append(memory[-1, 0])
-            x = x + torch.stack(outputs)  # the skip lets the heads learn before the memory has
-        x = self.norm(x)
-
-        # Each head chooses among what the heads before it have left legal.
-        op = choose(0, self.op_head(x), obs.legal, actions, noise)
-
-        slots = torch.cat([x[:, :, None].expand_as(slots), slots], -1)
-        slot_logits = self.slot_head(slots).transpose(2, 3)  # [steps, envs, ops, slots]
-        slot = choose(1, pick(slot_logits, op.chosen), op.legal, actions, noise)
-
-        place = pick(slots, slot.chosen)
-        options = pick(obs.options, slot.chosen)  # [steps, envs, blueprints, features]
-        keys = torch.cat([options, self.blueprint_embedding.expand(*op.chosen.shape, -1, -1)], -1)
-        blueprint_logits = (keys * self.blueprint_head(place)[:, :, None]).sum(-1)
-        blueprint = choose(2, blueprint_logits, slot.legal, actions, noise)
-
-        blend_logits = self.blend_head(torch.cat([place, pick(keys, blueprint.chosen)], -1))
-        blend = choose(3, blend_logits, blueprint.legal, actions, noise)
-
-        # Multiplied by zero, never skipped: the graph keeps one shape for compile, and every rank uses every weight.
-        in_use = self.heads_used[op.chosen]
-        heads = (op, slot, blueprint, blend)
-        return Output(
-            actions=torch.stack([head.chosen for head in heads], -1),
-            in_use=in_use,
-            logprob=torch.stack([head.logprob for head in heads], -1) * in_use,
-            entropy=torch.stack([head.entropy for head in heads], -1) * in_use,
-            max_entropy=torch.stack([head.max_entropy for head in heads], -1) * in_use,
-            value=self.value_head(x).squeeze(-1).float(),
-            memory=memory,
-        )
 
 
 # --------------------------------------------------------------------------------------------------- what can be done
@@ -268,8 +118,8 @@ def rents(state: State, slots: int) -> Tensor:
 
 
 def seen_rents(state: State, slots: int) -> Tensor:
-    """As the observation gives them, which has thrift where seeds can be planted together."""
-    return rents(with_thrift(state) if has_onward_offers(state) else state, slots)
+    """As the observation gives them, which may have thrift."""
+    return rents(as_told(state), slots)
 
 
 def settle(state: State) -> Action:
@@ -306,7 +156,7 @@ Examples = Mapping[int, Sequence[Example]]  # by op
 
 
 def unpriced(features: Sequence[str]) -> list[int]:
-    return [index for index, name in enumerate(features) if not is_priced(name)]
+    return [index for index, name in enumerate(features) if name not in PRICED_FEATURES]
 
 
 def gain_inputs(spec: Spec, obs: Obs, choices: Tensor, supposed: bool = False) -> Tensor:
@@ -514,7 +364,7 @@ def round_file(folder: Path, number: int) -> Path:
     return folder / f"branches/{number:04}.jsonl.gz"
 
 
-def explore(args: Args, spec: Spec, run: Run, pool: Pool, curve: LearningCurve) -> tuple[Examples, list[Episode]]:
+def explore(args: Args, spec: Spec, run: Run, pool: Pool) -> tuple[Examples, list[Episode]]:
     """Rounds of fitting and playing. Each round is a recording in the run folder, which a resumed run reads back."""
     data: dict[int, list[Example]] = defaultdict(list)
     played: list[Episode] = []
@@ -530,7 +380,7 @@ def explore(args: Args, spec: Spec, run: Run, pool: Pool, curve: LearningCurve) 
         else:
             torch.manual_seed(derive_seed(args.seed, number))
             noise = args.exploration / (1 + len(played) / args.episodes)
-            curve.follow(Greedy(teacher, args), number, args.episodes * args.epochs)
+            run.follow(Greedy(teacher, args), number, args.episodes * args.epochs)
             explorer = Explorer(teacher, tasks, noise)
             # In this order a task's branches share a worker, which plays their common part once.
             numbers = [task_id("train", args.seed, number * tasks + n) for n in range(tasks)] * args.branches
@@ -604,7 +454,7 @@ def draw_lessons(spec: Spec, episodes: Sequence[Episode], count: int, slots: int
 def jitter_sizes(spec: Spec, obs: Obs) -> list[Tensor]:
     sizes = []
     for x, names in zip(obs[:3], spec.features, strict=True):
-        movable = torch.tensor([not is_priced(name) and name not in EXACT_FEATURES for name in names])
+        movable = torch.tensor([name not in PRICED_FEATURES and name not in EXACT_FEATURES for name in names])
         shares = torch.tensor([SIZE_JITTER if name in SIZE_FEATURES else JITTER for name in names])
         sizes.append(shares * movable * x[x[..., 0] != PADDING].std(0, correction=0))
     return sizes
@@ -701,34 +551,28 @@ def clone(args: Args, teacher: Teacher, episodes: Sequence[Episode], run: Run) -
     return with_silent_memory(agent)
 
 
-def blueprint_table(args: Args) -> Blueprints:
-    """The identity seeds, singly and together. A task of your own keeps its blueprints, and so does a resumed run."""
-    own = getattr(args.make_task(), "blueprints", BLUEPRINTS)
-    if own is not BLUEPRINTS:
-        return own
+def usual_seeds(args: Args) -> SeedSet:
+    """The identity seeds, singly and together. A resumed run keeps its own."""
     folder = resumed_folder(args)
     if folder and (file := round_file(folder, 0)).exists():
-        state = read_recording(file)[0].states[0]
-        if not has_onward_offers(state):
-            return IDENTITY_BLUEPRINTS
-    return with_onward_offers(IDENTITY_BLUEPRINTS)
+        return SEED_SETS[read_recording(file)[0].states[0].seed_set]
+    return SEED_SETS["together"]
 
 
 def main(args: Args) -> None:
     def vet(state: State) -> None:
-        if not has_identity_seeds(state):
+        if not SEED_SETS[state.seed_set].joins_at_once:
             raise UserError("this script cannot learn seeds named cnn.* or transformer.*, which do not join at once")
 
-    with experiment(args, __file__, blueprint_table(args), vet) as (run, pool):
+    with experiment(args, __file__, vet=vet, usual=usual_seeds(args)) as (run, pool):
         spec = growth_spec(pool.sample_state, observe)
-        curve = LearningCurve(run, pool)
-        data, episodes = explore(args, spec, run, pool, curve)
+        data, episodes = explore(args, spec, run, pool)
         torch.manual_seed(derive_seed(args.seed))
         teacher = Teacher(spec, data, LAST_FIT_DECAY * args.weight_decay, args.seed, SIZE_FEATURES)
         agent = clone(args, teacher, episodes, run)
-        controller = AgentController(Agent, saved_agent(agent), observe)
-        curve.add(controller, [run.step])
-        run.save(saved_agent(agent))
+        controller = AgentController(Agent, agent, observe)
+        run.curve.add(controller, [run.step])
+        run.save_agent(agent, {})
         evaluate(controller, run, pool, flat_line_until=run.step)
 
 

@@ -29,8 +29,6 @@ from esper_harness.runs import cli, plots, read_record, read_rows
 from esper_harness.runs.evaluation import CONTROLS, typical_task
 from esper_harness.tasks.settings import check_writable, flag
 
-__all__ = ["Args", "main"]
-
 MIN_SEEDS = 3  # fewer say too little of how much one training differs from the next
 MOST_SEEDS, MOST_TASKS = 100, 10_000  # a difference that needs more is too small to matter
 MOST_CHANGED_LINES = 20  # that are shown for one file

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from enum import IntEnum
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -22,10 +22,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.module_tracker import ModuleTracker
+from tyro.conf import Suppress
 
 __all__ = [
     "BLENDS", "BLUEPRINTS", "KINDS", "WAIT", "Action", "Batch", "Batches", "Blueprint", "BlueprintState", "Blueprints",
-    "Branch", "Controller", "GrownModel", "Layout", "Op", "Place", "Prices", "Residual", "Reward", "RewardConfig",
+    "Branch", "Controller", "Episode", "Layout", "Op", "Place", "Prices", "Residual", "Reward", "RewardConfig",
     "Rules", "Site", "SlotState", "Stage", "State", "Usage", "UserError", "derive_seed", "is_ransomware", "make_reward",
 ]  # fmt: skip
 
@@ -176,7 +177,6 @@ class BlueprintState:
     bypass: bool = False
     nonlinear: bool = True
     onward: bool = False  # it also plants in the later slots, and its figures are those of all its seeds
-    branch: bool = False  # it is a `Branch`. Recordings before version 3 tell that by its name alone
 
 
 @dataclass(frozen=True, slots=True)
@@ -200,6 +200,7 @@ class State:
     places: tuple[Place, ...]
     blueprints: tuple[BlueprintState, ...]
     legal: tuple[Action, ...]
+    seed_set: str  # the name of the set that those blueprints belong to
     metric: str = "accuracy"  # its name
     compute_rent_points: float = 0.0  # the part of `rent_points` that is for FLOPs
     train_flops: float = 0.0  # so far
@@ -630,7 +631,7 @@ class Site:
 
 
 def restore_site(site: Site, values: Sequence[Any]) -> None:
-    """Unpickle one. The second release's had no `paired`, which is the last field."""
+    """Unpickle one. Those of release 0.2 had no `paired`, which is the last field."""
     for item, value in zip(fields(Site), (*values, False), strict=False):
         object.__setattr__(site, item.name, value)
 
@@ -723,16 +724,10 @@ def save_record(slot: "SeedSlot", state_dict: dict[str, Any], prefix: str, metad
         state_dict[prefix + RECORD] = to_record(slot.describe())
 
 
-class SeedSlot(nn.Module):
-    """Holds at most one seed, and takes it through the lifecycle.
-
-    It is a submodule of its host, so its seed moves, saves and copies with the host. While empty it adds no key to the
-    host's state dict. It runs from a forward hook, and has no reference to the host.
-    """
+class SeedRunner(nn.Module):
+    """The first of a slot's four layers: it builds a seed, and runs it on the host's tensor as its state says."""
 
     centre: Tensor | None  # subtracted from a branch's input. Seeds from before record version 3 have none
-    open_passes: tuple[weakref.ref[OpenPass], ...] = ()  # each lives as long as its autograd graph
-    is_off: Callable[[], bool] | None = None  # the host's own switch, if it has one
 
     def __init__(self, site: Site, blueprints: Blueprints, rules: Rules) -> None:
         super().__init__()
@@ -747,10 +742,239 @@ class SeedSlot(nn.Module):
         self.register_buffer("centre", None)
         self.group: str | None = None  # of seeds that were planted together: the first one's place
         self.random_seed = self.incubated_steps = 0
-        self.muted = False
-        self.loaded = False  # a state dict was loaded; whoever trains the seed resets this
         self.source: Tensor | None = None
         self.transitions: list[tuple[SlotState, str, str]] = []  # with the cause and why; the owner empties it
+
+    def offers(self) -> dict[tuple[str, str], int]:
+        """The parameters of each blueprint and blend that suits this place."""
+        sizes = {}
+        may_mix = not self.site.masked or self.site.layout.kind == "map2d"  # a seed cannot see masks or caches
+        for name, blueprint in self.blueprints.items():
+            if isinstance(blueprint, Onward):
+                continue
+            if isinstance(blueprint, Branch) and blueprint.fits(self.site):
+                sizes[name, "linear"] = blueprint_params(blueprint, self.site)  # the identity needs no gentler blend
+            elif isinstance(blueprint, Blueprint) and name.startswith(self.site.place.family + "."):
+                for blend in BLENDS if may_mix or blueprint.receptive_field == 1 else ():
+                    gate = self.site.place.width + 1 if blend == "gated" else 0
+                    sizes[name, blend] = blueprint_params(blueprint, self.site) + gate
+        return sizes
+
+    def build(self, name: str, blend: str | None, like: Tensor) -> None:
+        """A new seed on the device of `like`, in float32 or better: half precision would round its updates away."""
+        if name not in self.blueprints:
+            raise UserError(f"the saved model has a {name} seed, which is not in the blueprint table")
+        blueprint = self.blueprints[name]
+        self.empty(self.state)
+        self.branch = isinstance(blueprint, Branch)
+        self.bypass = blueprint.bypass
+        with random_stream(self.random_seed):
+            self.seed = build_seed(blueprint, self.site)
+            self.gate = None
+            if self.branch:
+                self.centre = torch.zeros(self.site.read_layout(self.bypass).width)
+            if blend == "gated":
+                self.gate = nn.Linear(self.site.place.width, 1)
+                nn.init.zeros_(self.gate.weight)
+                nn.init.constant_(self.gate.bias, 3.0)  # nearly open
+        self.to(like.device, torch.promote_types(like.dtype, torch.float32)).train(self.training)
+        for module in self.modules():
+            vars(module)["qconfig"] = None  # so that quantising the host leaves the seed as it is
+        if self.site.channels_last:
+            self.to(memory_format=torch.channels_last)
+
+    def empty(self, state: SlotState) -> None:
+        self.seed = self.gate = self.source = self.centre = self.group = None
+        self.state = state
+        self.branch = False
+        self.bypass = False
+
+    @torch.no_grad()
+    def output_is_sound(self, like: Tensor) -> bool:
+        assert self.seed is not None
+        layout = self.site.layout
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        with evaluating(self), random_stream(self.random_seed, like.device):
+            x = layout.noise(2).to(like.device, dtype)
+            if self.branch:
+                y = self.run_seed(x, self.site.read_layout(self.bypass).noise(2).to(x))
+            else:
+                x = layout.to_seed(x).contiguous()
+                y = self.seed(x)
+        return isinstance(y, Tensor) and y.shape == x.shape and bool(y.isfinite().all())
+
+    def forward(self, x: Tensor, source: Tensor) -> Tensor:
+        if self.state.alpha == 0:
+            return self.incubate(x, source) if torch.is_grad_enabled() and self.incubating else x
+        y = self.run_seed(x, source)
+        if self.gate is None:
+            return y if self.state.alpha == 1 else torch.lerp(x, y, self.state.alpha)
+        # One weight for each image, or for each token: pooling over tokens would leak later ones.
+        layout = self.site.layout
+        grid = self.site.layout.to_seed(x)
+        features = cast(channel_means(grid) if x.ndim == 4 else grid, self.gate.weight.dtype)
+        weight = self.state.alpha * self.gate(F.layer_norm(features, features.shape[-1:])).sigmoid()
+        weight = layout.from_seed(weight[:, :, None, None] if x.ndim == 4 else weight)
+        return torch.lerp(x, y, cast(weight, x.dtype))
+
+    @property
+    def incubating(self) -> bool:
+        return self.state.stage == Stage.TRAINING and self.incubated_steps < self.rules.incubation_steps
+
+    @torch.compiler.disable  # it changes with every step
+    def incubate(self, x: Tensor, source: Tensor) -> Tensor:
+        """The seed learns, and the host's output, gradients and random stream stay its twin's."""
+        with random_stream(self.random_seed + 1 + self.state.age * 10**6 + self.incubated_steps, x.device):
+            return StraightThrough.apply(x, self.run_seed(x.detach(), source.detach()))
+
+    def run_seed(self, x: Tensor, source: Tensor) -> Tensor:
+        assert self.seed is not None
+        layout = self.site.layout
+        dtype = next(self.seed.parameters(), x).dtype
+        if not self.branch:
+            return cast(layout.from_seed(self.seed(cast(layout.to_seed(x), dtype))), x.dtype)
+        grid = cast(self.site.read_layout(self.bypass).to_grid(source), dtype)
+        if self.centre is not None:
+            grid = grid - self.centre
+        addition = self.seed(grid * self.scales[0], layout.to_grid(x).shape[1:-1]) * self.scales[1]
+        return x + cast(layout.from_grid(addition), x.dtype)
+
+
+class StagedSlot(SeedRunner):
+    """It takes the seed through the lifecycle."""
+
+    def germinate(self, name: str, blend: str, random_seed: int, like: Tensor, why: str = "") -> None:
+        if self.state.stage != Stage.DORMANT:
+            raise ValueError(f"cannot germinate in a slot that is {self.state.stage.name}")
+        self.random_seed = random_seed
+        self.build(name, blend, like)
+        sound = self.output_is_sound(like)
+        self.state = SlotState(blueprint=name, blend=blend, params=count_params(self), output_is_sound=sound)
+        self.enter(Stage.GERMINATED, "controller", why)
+        self.advance()
+
+    def can_cull(self) -> bool:
+        return self.state.stage in LIVE and self.state.age >= self.rules.min_cull_age
+
+    def can_fossilize(self) -> bool:
+        return self.state.stage == Stage.PROBATIONARY and GATES["G5"].passes(self.state, self.rules)
+
+    def cull(self, cause: str, why: str) -> None:
+        if self.seed is None:
+            raise ValueError(f"cannot cull in a slot that is {self.state.stage.name}")
+        self.enter(Stage.CULLED, cause, why)
+        self.empty(SlotState(Stage.CULLED, embargo_left=self.rules.embargo_epochs))
+        self.advance()
+
+    def fossilize(self, why: str = "") -> None:
+        if not self.can_fossilize():
+            raise ValueError("cannot fossilize a seed that is not on probation or fails G5")
+        self.enter(Stage.FOSSILIZED, "controller", why)
+
+    def enter(self, stage: Stage, cause: str, why: str) -> None:
+        self.state = replace(self.state, stage=stage, previous_stage=self.state.stage, epochs_in_stage=0)
+        self.transitions.append((self.state, cause, why))
+
+    def advance(self) -> None:
+        while self.state.stage in AUTOMATIC:
+            stage, gates = AUTOMATIC[self.state.stage]
+            if not all(GATES[gate].passes(self.state, self.rules) for gate in gates):
+                return
+            why = ", and ".join(GATES[gate].why.format(self.state) for gate in gates)
+            self.enter(stage, "+".join(gates), why or f"it always follows {self.state.stage.name.lower()}")
+
+    def begin_epoch(self, time_limit: bool = True) -> None:
+        """Whatever changes the model's output happens here, so the model that was measured is the one that stands."""
+        state = self.state
+        self.incubated_steps = 0
+        if time_limit and state.stage in LIVE and 0 < self.rules.stage_limit_epochs <= state.epochs_in_stage:
+            self.cull("time limit", f"it has been {state.stage.name.lower()} for {state.epochs_in_stage} epochs")
+        elif state.stage == Stage.BLENDING:
+            progress = (state.epochs_in_stage + 1) / self.rules.blending_epochs
+            self.state = replace(state, alpha=blend_alpha(state.blend, progress))
+
+    def end_epoch(self, gain: float, contribution: float | None, gradient_rms: float, host_rms: float) -> None:
+        """Take in an epoch's measurements: `gain` is the change in the model's validation metric."""
+        old = self.state
+        self.incubated_steps = 0
+        self.state = replace(old, epochs_in_stage=old.epochs_in_stage + 1, embargo_left=max(0, old.embargo_left - 1))
+        if self.seed is not None:
+            ratio = min(gradient_rms / max(host_rms, 1e-12), 1e6) if math.isfinite(gradient_rms + host_rms) else 0.0
+            earlier = old.contribution_points
+            self.state = replace(
+                self.state,
+                age=old.age + 1,
+                gradient_rms=gradient_rms if gradient_rms < 1e6 else 1e6,  # NaN counts as exploding
+                gradient_ratio=ratio if old.gradient_ratio is None else (old.gradient_ratio + ratio) / 2,
+                contribution_points=contribution,
+                contribution_trend=0.0 if contribution is None or earlier is None else contribution - earlier,
+                gain_since_germination=old.gain_since_germination + gain,
+                gain_since_blending=old.gain_since_blending + (gain if old.alpha > 0 else 0.0),
+            )
+        self.advance()
+
+
+class SavedSlot(StagedSlot):
+    """It describes the seed for a state dict, and rebuilds it from one."""
+
+    loaded = False  # a state dict was loaded; whoever trains the seed resets this
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "site": asdict(self.site),
+            "state": asdict(self.state),
+            "random_seed": self.random_seed,
+            "scales": self.scales,
+            "centred": self.centre is not None,
+            "group": self.group,
+            "incubated_steps": self.incubated_steps,
+        }
+
+    def become(self, saved: Mapping[str, Any], like: Tensor) -> None:
+        """Take on what `describe` gave, except for the weights. The same seed keeps its tensors."""
+        state = SlotState.from_dict(saved["state"])
+        centred = saved.get("centred", False)
+        present = self.state.blueprint, self.state.blend, self.random_seed, self.centre is not None
+        self.random_seed = saved["random_seed"]
+        self.incubated_steps = saved["incubated_steps"]
+        if state.blueprint is None:
+            self.empty(state)
+        elif (state.blueprint, state.blend, self.random_seed, centred) != present:
+            self.site = self.site.read_as(Site.from_dict(saved["site"]))
+            self.build(state.blueprint, state.blend, like)
+        if not centred:
+            self.centre = None
+        self.state = state
+        self.scales = tuple(saved["scales"])
+        self.group = saved.get("group")
+
+    def on_load(self, holder: nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Make room for the saved seed, whose weights torch loads next."""
+        record = state_dict.pop(f"{prefix}{self.site.key}.{RECORD}", None)
+        if record is not None:
+            self.become(from_record(record), next(holder.parameters(recurse=False), torch.empty(0)))
+        self.loaded = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "group" not in state:  # release 0.2 pickled it
+            self.register_buffer("centre", None)
+            self.group = None
+
+
+class SeedSlot(SavedSlot):
+    """Holds at most one seed. This last layer attaches it to the host.
+
+    It is a submodule of its host, so its seed moves, saves and copies with the host. While empty it adds no key to the
+    host's state dict. It runs from a forward hook, and has no reference to the host.
+    """
+
+    muted = False
+    open_passes: tuple[weakref.ref[OpenPass], ...] = ()  # each lives as long as its autograd graph
+    is_off: Callable[[], bool] | None = None  # the host's own switch, if it has one
+
+    def __init__(self, site: Site, blueprints: Blueprints, rules: Rules) -> None:
+        super().__init__(site, blueprints, rules)
         self.hooks: list[Any] = []
         self.register_state_dict_post_hook(save_record)
 
@@ -827,212 +1051,6 @@ class SeedSlot(nn.Module):
         state.pop("is_off", None)  # whoever set it does so again, if it is copied too
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "group" not in state:  # the second release pickled it
-            self.register_buffer("centre", None)
-            self.group = None
-
-    def forward(self, x: Tensor, source: Tensor) -> Tensor:
-        if self.state.alpha == 0:
-            return self.incubate(x, source) if torch.is_grad_enabled() and self.incubating else x
-        y = self.run_seed(x, source)
-        if self.gate is None:
-            return y if self.state.alpha == 1 else torch.lerp(x, y, self.state.alpha)
-        # One weight for each image, or for each token: pooling over tokens would leak later ones.
-        layout = self.site.layout
-        grid = self.site.layout.to_seed(x)
-        features = cast(channel_means(grid) if x.ndim == 4 else grid, self.gate.weight.dtype)
-        weight = self.state.alpha * self.gate(F.layer_norm(features, features.shape[-1:])).sigmoid()
-        weight = layout.from_seed(weight[:, :, None, None] if x.ndim == 4 else weight)
-        return torch.lerp(x, y, cast(weight, x.dtype))
-
-    @property
-    def incubating(self) -> bool:
-        return self.state.stage == Stage.TRAINING and self.incubated_steps < self.rules.incubation_steps
-
-    @torch.compiler.disable  # it changes with every step
-    def incubate(self, x: Tensor, source: Tensor) -> Tensor:
-        """The seed learns, and the host's output, gradients and random stream stay its twin's."""
-        with random_stream(self.random_seed + 1 + self.state.age * 10**6 + self.incubated_steps, x.device):
-            return StraightThrough.apply(x, self.run_seed(x.detach(), source.detach()))
-
-    def run_seed(self, x: Tensor, source: Tensor) -> Tensor:
-        assert self.seed is not None
-        layout = self.site.layout
-        dtype = next(self.seed.parameters(), x).dtype
-        if not self.branch:
-            return cast(layout.from_seed(self.seed(cast(layout.to_seed(x), dtype))), x.dtype)
-        grid = cast(self.site.read_layout(self.bypass).to_grid(source), dtype)
-        if self.centre is not None:
-            grid = grid - self.centre
-        addition = self.seed(grid * self.scales[0], layout.to_grid(x).shape[1:-1]) * self.scales[1]
-        return x + cast(layout.from_grid(addition), x.dtype)
-
-    def offers(self) -> dict[tuple[str, str], int]:
-        """The parameters of each blueprint and blend that suits this place."""
-        sizes = {}
-        may_mix = not self.site.masked or self.site.layout.kind == "map2d"  # a seed cannot see masks or caches
-        for name, blueprint in self.blueprints.items():
-            if isinstance(blueprint, Onward):
-                continue
-            if isinstance(blueprint, Branch) and blueprint.fits(self.site):
-                sizes[name, "linear"] = blueprint_params(blueprint, self.site)  # the identity needs no gentler blend
-            elif isinstance(blueprint, Blueprint) and name.startswith(self.site.place.family + "."):
-                for blend in BLENDS if may_mix or blueprint.receptive_field == 1 else ():
-                    gate = self.site.place.width + 1 if blend == "gated" else 0
-                    sizes[name, blend] = blueprint_params(blueprint, self.site) + gate
-        return sizes
-
-    def build(self, name: str, blend: str | None, like: Tensor) -> None:
-        """A new seed on the device of `like`, in float32 or better: half precision would round its updates away."""
-        if name not in self.blueprints:
-            raise UserError(f"the saved model has a {name} seed, which is not in the blueprint table")
-        blueprint = self.blueprints[name]
-        self.empty(self.state)
-        self.branch = isinstance(blueprint, Branch)
-        self.bypass = blueprint.bypass
-        with random_stream(self.random_seed):
-            self.seed = build_seed(blueprint, self.site)
-            self.gate = None
-            if self.branch:
-                self.centre = torch.zeros(self.site.read_layout(self.bypass).width)
-            if blend == "gated":
-                self.gate = nn.Linear(self.site.place.width, 1)
-                nn.init.zeros_(self.gate.weight)
-                nn.init.constant_(self.gate.bias, 3.0)  # nearly open
-        self.to(like.device, torch.promote_types(like.dtype, torch.float32)).train(self.training)
-        for module in self.modules():
-            vars(module)["qconfig"] = None  # so that quantising the host leaves the seed as it is
-        if self.site.channels_last:
-            self.to(memory_format=torch.channels_last)
-
-    def empty(self, state: SlotState) -> None:
-        self.seed = self.gate = self.source = self.centre = self.group = None
-        self.state = state
-        self.branch = False
-        self.bypass = False
-
-    def germinate(self, name: str, blend: str, random_seed: int, like: Tensor, why: str = "") -> None:
-        if self.state.stage != Stage.DORMANT:
-            raise ValueError(f"cannot germinate in a slot that is {self.state.stage.name}")
-        self.random_seed = random_seed
-        self.build(name, blend, like)
-        sound = self.output_is_sound(like)
-        self.state = SlotState(blueprint=name, blend=blend, params=count_params(self), output_is_sound=sound)
-        self.enter(Stage.GERMINATED, "controller", why)
-        self.advance()
-
-    @torch.no_grad()
-    def output_is_sound(self, like: Tensor) -> bool:
-        assert self.seed is not None
-        layout = self.site.layout
-        dtype = torch.promote_types(like.dtype, torch.float32)
-        with evaluating(self), random_stream(self.random_seed, like.device):
-            x = layout.noise(2).to(like.device, dtype)
-            if self.branch:
-                y = self.run_seed(x, self.site.read_layout(self.bypass).noise(2).to(x))
-            else:
-                x = layout.to_seed(x).contiguous()
-                y = self.seed(x)
-        return isinstance(y, Tensor) and y.shape == x.shape and bool(y.isfinite().all())
-
-    def can_cull(self) -> bool:
-        return self.state.stage in LIVE and self.state.age >= self.rules.min_cull_age
-
-    def can_fossilize(self) -> bool:
-        return self.state.stage == Stage.PROBATIONARY and GATES["G5"].passes(self.state, self.rules)
-
-    def cull(self, cause: str, why: str) -> None:
-        if self.seed is None:
-            raise ValueError(f"cannot cull in a slot that is {self.state.stage.name}")
-        self.enter(Stage.CULLED, cause, why)
-        self.empty(SlotState(Stage.CULLED, embargo_left=self.rules.embargo_epochs))
-        self.advance()
-
-    def fossilize(self, why: str = "") -> None:
-        if not self.can_fossilize():
-            raise ValueError("cannot fossilize a seed that is not on probation or fails G5")
-        self.enter(Stage.FOSSILIZED, "controller", why)
-
-    def enter(self, stage: Stage, cause: str, why: str) -> None:
-        self.state = replace(self.state, stage=stage, previous_stage=self.state.stage, epochs_in_stage=0)
-        self.transitions.append((self.state, cause, why))
-
-    def advance(self) -> None:
-        while self.state.stage in AUTOMATIC:
-            stage, gates = AUTOMATIC[self.state.stage]
-            if not all(GATES[gate].passes(self.state, self.rules) for gate in gates):
-                return
-            why = ", and ".join(GATES[gate].why.format(self.state) for gate in gates)
-            self.enter(stage, "+".join(gates), why or f"it always follows {self.state.stage.name.lower()}")
-
-    def begin_epoch(self, time_limit: bool = True) -> None:
-        """Whatever changes the model's output happens here, so the model that was measured is the one that stands."""
-        state = self.state
-        self.incubated_steps = 0
-        if time_limit and state.stage in LIVE and 0 < self.rules.stage_limit_epochs <= state.epochs_in_stage:
-            self.cull("time limit", f"it has been {state.stage.name.lower()} for {state.epochs_in_stage} epochs")
-        elif state.stage == Stage.BLENDING:
-            progress = (state.epochs_in_stage + 1) / self.rules.blending_epochs
-            self.state = replace(state, alpha=blend_alpha(state.blend, progress))
-
-    def end_epoch(self, gain: float, contribution: float | None, gradient_rms: float, host_rms: float) -> None:
-        """Take in an epoch's measurements: `gain` is the change in the model's validation metric."""
-        old = self.state
-        self.incubated_steps = 0
-        self.state = replace(old, epochs_in_stage=old.epochs_in_stage + 1, embargo_left=max(0, old.embargo_left - 1))
-        if self.seed is not None:
-            ratio = min(gradient_rms / max(host_rms, 1e-12), 1e6) if math.isfinite(gradient_rms + host_rms) else 0.0
-            earlier = old.contribution_points
-            self.state = replace(
-                self.state,
-                age=old.age + 1,
-                gradient_rms=gradient_rms if gradient_rms < 1e6 else 1e6,  # NaN counts as exploding
-                gradient_ratio=ratio if old.gradient_ratio is None else (old.gradient_ratio + ratio) / 2,
-                contribution_points=contribution,
-                contribution_trend=0.0 if contribution is None or earlier is None else contribution - earlier,
-                gain_since_germination=old.gain_since_germination + gain,
-                gain_since_blending=old.gain_since_blending + (gain if old.alpha > 0 else 0.0),
-            )
-        self.advance()
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "site": asdict(self.site),
-            "state": asdict(self.state),
-            "random_seed": self.random_seed,
-            "scales": self.scales,
-            "centred": self.centre is not None,
-            "group": self.group,
-            "incubated_steps": self.incubated_steps,
-        }
-
-    def become(self, saved: Mapping[str, Any], like: Tensor) -> None:
-        """Take on what `describe` gave, except for the weights. The same seed keeps its tensors."""
-        state = SlotState.from_dict(saved["state"])
-        centred = saved.get("centred", False)
-        present = self.state.blueprint, self.state.blend, self.random_seed, self.centre is not None
-        self.random_seed = saved["random_seed"]
-        self.incubated_steps = saved["incubated_steps"]
-        if state.blueprint is None:
-            self.empty(state)
-        elif (state.blueprint, state.blend, self.random_seed, centred) != present:
-            self.site = self.site.read_as(Site.from_dict(saved["site"]))
-            self.build(state.blueprint, state.blend, like)
-        if not centred:
-            self.centre = None
-        self.state = state
-        self.scales = tuple(saved["scales"])
-        self.group = saved.get("group")
-
-    def on_load(self, holder: nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Make room for the saved seed, whose weights torch loads next."""
-        record = state_dict.pop(f"{prefix}{self.site.key}.{RECORD}", None)
-        if record is not None:
-            self.become(from_record(record), next(holder.parameters(recurse=False), torch.empty(0)))
-        self.loaded = True
-
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.to(dtype)` would put a check of the device into an exported program, even where it does nothing."""
@@ -1040,6 +1058,44 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 # -------------------------------------------------------------------------------------------------------------- hosts
+
+
+class GrownModel(nn.Module):
+    """A host and its slots, as one module to call and to save. The harness's subclass makes the slots."""
+
+    host: nn.Module
+    slots: list[SeedSlot]
+
+    def forward(self, x: Any = None, *more: Any, **keywords: Any) -> Any:
+        return self.host(**keywords) if x is None else self.host(x, *more, **keywords)
+
+    def get_extra_state(self) -> Tensor:
+        """The stages of the empty slots, which the host's own state dict leaves out."""
+        return to_record([None if slot.seed is not None else asdict(slot.state) for slot in self.slots])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        for slot, saved in zip(self.slots, from_record(state), strict=False):
+            if saved is not None:
+                slot.empty(SlotState.from_dict(saved))
+
+
+def migrate_version_1(model: GrownModel, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """Version 1 kept seeds beside the host, under `seeds.0` and so on. Pickled models name this hook by this path."""
+    if f"{prefix}seeds.0._extra_state" not in state_dict:
+        return
+    empty = []
+    for i, slot in enumerate(model.slots):
+        old = f"{prefix}seeds.{i}."
+        new = f"{prefix}host.{slot.site.path}."
+        if (saved := state_dict.pop(old + "_extra_state", None)) is None:
+            raise UserError(f"the saved model has {i} slots, and this one has {len(model.slots)}")
+        state = saved["state"] | {key: Stage[saved["state"][key]] for key in ("stage", "previous_stage")}
+        empty.append(None if state["blueprint"] else state)
+        if state["blueprint"]:
+            state_dict[new + RECORD] = to_record(slot.describe() | saved | {"state": state, "centred": False})
+        for key in [key for key in state_dict if key.startswith(old)]:
+            state_dict[new + key.removeprefix(old)] = state_dict.pop(key)
+    state_dict[prefix + "_extra_state"] = to_record(empty)
 
 
 class Distort(nn.Module):
@@ -1154,34 +1210,28 @@ class RewardConfig:
     """score: changes in accuracy less rent. shaped: per-seed credit. sparse: all at the end. loss: the fall in loss"""
     reward_scale: NotNegative = 0.1
     """multiplies every component, to keep returns near 1"""
-    rollback_penalty: NotNegative = 2.0
+    # These have no flags. A script gives `Args.rewards` another default.
+    rollback_penalty: Suppress[NotNegative] = 2.0
     """charged in the step in which the governor rolls back"""
-    sparse_scale: NotNegative = 1.0
+    sparse_scale: Suppress[NotNegative] = 1.0
     """sparse mode: multiplies the final payment"""
-    stage_weight: NotNegative = 0.5
+    stage_weight: Suppress[NotNegative] = 0.5
     """shaped mode: the potential of a fossil; earlier stages have a share of it"""
-    action_cost: NotNegative = 0.05
+    action_cost: Suppress[NotNegative] = 0.05
     """shaped mode: charged for every action but WAIT"""
-    holding_penalty: NotNegative = 0.2
+    holding_penalty: Suppress[NotNegative] = 0.2
     """shaped mode: the most that one step of waiting beside a proven seed costs"""
-    hacking_penalty: NotNegative = 0.5
+    hacking_penalty: Suppress[NotNegative] = 0.5
     """shaped mode: the most that one step with a suspected hack costs"""
-    fossil_bonus: NotNegative = 0.1
+    fossil_bonus: Suppress[NotNegative] = 0.1
     """shaped mode: the share of a seed's credit that is paid again when it fossilizes"""
-    terminal_weight: NotNegative = 1.0
+    terminal_weight: Suppress[NotNegative] = 1.0
     """shaped mode: the share of the episode's gain in accuracy that is paid at the end"""
 
     def __post_init__(self) -> None:
-        for flag, scale in (("--reward-scale", self.reward_scale), ("--sparse-scale", self.sparse_scale)):
+        for flag, scale in (("--reward-scale", self.reward_scale), ("sparse_scale", self.sparse_scale)):
             if scale == 0:
                 raise UserError(f"{flag} must be above 0, or nothing is paid")
-
-    def idle_flags(self) -> Iterator[tuple[str, str]]:
-        if self.reward_mode != "sparse":
-            yield "sparse_scale", "without --reward-mode sparse"
-        if self.reward_mode != "shaped":
-            amounts = "stage_weight action_cost holding_penalty hacking_penalty fossil_bonus terminal_weight"
-            yield amounts, "without --reward-mode shaped"
 
 
 def credit(slot: SlotState) -> float:
@@ -1245,17 +1295,3 @@ def make_reward(config: RewardConfig, gamma: float) -> Reward:
         return {name: config.reward_scale * points for name, points in components.items()}
 
     return reward
-
-
-if TYPE_CHECKING:
-    from esper_harness.growth import GrownModel
-else:
-
-    def __getattr__(name: str) -> Any:
-        """Released names that are the harness's now. Python also asks for such names as `__path__`."""
-        if not name.startswith("__"):
-            from esper_harness import released
-
-            if name in released.LEFT_THE_CORE:
-                return released.from_the_core(name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,44 +1,37 @@
-"""The hand-written controllers that a learned one must beat, and the tuner that makes them as strong as it can.
+"""The hand-written controllers that a learned one must beat, tuned to be as strong as they can.
 
 python heuristic_baseline.py
+
 python heuristic_baseline.py --env-id zoo --policy lookup --tune-episodes 4000
+
 python heuristic_baseline.py --policy schedule --plan 0:block1:cnn.norm:linear 1:block2:cnn.conv_light:linear
 """
 
-# Each generation of seeds has its own policies and its own tuner:
-#   blended seeds    `Heuristic`, `Schedule`, `Lookup`   `Tuner` races one-parameter changes within a `Space`
-#   identity seeds   `Recipes`                           `RecipeTuner` samples from a Gaussian process
-# `make_policy`, near the end, chooses among them.
+# Seeds that are faded in have `Heuristic`, `Schedule` and `Lookup`. Seeds that start as the identity have `Recipes`.
+# After them comes what the harness's tuners may try for each, and then the flags.
 
 import itertools
 import json
 import math
 import random
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
 from types import MappingProxyType
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
 
-import torch
-from torch import Tensor
-
-from esper_core import BLENDS, BLUEPRINTS, WAIT, Action, Blueprints, Op, Place, State, UserError, derive_seed
-from esper_core import is_ransomware
+from esper_core import BLENDS, WAIT, Action, Op, Place, State, UserError
 from esper_harness.base import read_json, write_atomic
+from esper_harness.controllers import Everywhere, Params, Policy, germinate, tend
 from esper_harness.episodes import Pool
-from esper_harness.growth import IDENTITY_BLUEPRINTS, group_contribution, has_identity_seeds, rent_of_keeping
-from esper_harness.growth import with_onward_offers
+from esper_harness.growth import IDENTITY_BLUEPRINTS, SEED_SETS, group_contribution, rent_of_keeping
 from esper_harness.runs import Recording, Run, cli, evaluate, experiment, read_record, read_rows, record
-from esper_harness.tasks import ZOO_KINDS, Count, Experiment, Natural, NotNegative, Share, between, flag_names, task_id
+from esper_harness.runs.tuning import RaceTuner, RecipeTuner, Space
+from esper_harness.tasks import ZOO_KINDS, Count, Experiment, Natural, NotNegative, Share, between
 
-__all__ = ["Args", "Everywhere", "Heuristic", "Thresholds", "main"]
-
-PARAMS_VERSION = 1  # of params.json
-UNTUNABLE = ("everywhere", "random", "none")
-Params = dict[str, Any]  # plain values, so that they fit in a checkpoint
+# ----------------------------------------------------------------------------------------------------------- policies
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,91 +74,6 @@ class Thresholds:
     """cull a seed that shows the ransomware signature"""
 
 
-@dataclass(slots=True)
-class Args(Experiment):
-    __doc__ = __doc__
-
-    policy: Literal["heuristic", "lookup", "schedule", "everywhere", "random", "none"] = "heuristic"
-    """rules; a table of plans; one plan; --blueprint in every slot; any legal action; the twin"""
-    tune_episodes: Annotated[int, between(0, 10**6)] = 0
-    """tune the heuristic, lookup or schedule on this many training episodes first"""
-    params_from: Path | None = None
-    """take the policy's parameters from this tuned run's folder"""
-    plan: tuple[str, ...] = ()
-    """the schedule, as EPOCH:SLOT:BLUEPRINT:BLEND entries"""
-    plan_from: Path | None = None
-    """take the schedule from this run folder: the commonest plan in its eval.csv"""
-    explore: Share = 0.0
-    """the share of steps that take a random legal action instead, in the recording and in the evaluation"""
-    total_timesteps: Count = 30_720
-    """how far the flat line reaches in TensorBoard"""
-    blueprint: str = field(default="identity.adapter", kw_only=True)
-    """what --policy everywhere plants"""
-    at_once: bool = field(default=False, kw_only=True)
-    """it plants that identity blueprint in all slots together, after one epoch"""
-    thresholds: Thresholds = field(default_factory=Thresholds)
-    recorder: Recording = field(default_factory=Recording)
-
-    first_flags = ("policy", "tune_episodes")  # --help lists them first
-    budget_flags = ("tune_episodes", "total_timesteps")  # a resumed run may raise them
-
-    def idle_flags(self) -> Iterator[tuple[str, str]]:
-        yield from Experiment.idle_flags(self)
-        yield (
-            flag_names(self.alerts, "alert_entropy", "alert_lstm_saturation") + " alert_detail_updates",
-            "in a baseline",
-        )
-        if self.policy != "heuristic" or self.params_from:
-            yield flag_names(self.thresholds), "except on the heuristic, without --params-from"
-        if self.policy != "everywhere":
-            yield "blueprint at_once", "without --policy everywhere"
-        if self.policy == "none" and not self.explore:
-            yield flag_names(self.lifecycle), "with --policy none, which plants nothing"
-        if self.policy == "random":
-            yield "explore", "with --policy random, which always explores"
-
-    def check(self) -> None:
-        Experiment.check(self)
-        self.recorder.check(self)
-        if (self.tune_episodes or self.params_from) and self.policy in UNTUNABLE:
-            raise UserError(f"--tune-episodes and --params-from: --policy {self.policy} has no parameters")
-        if 0 < self.tune_episodes < MIN_TUNE_EPISODES:
-            raise UserError(f"--tune-episodes must be 0, or at least {MIN_TUNE_EPISODES}")
-        if self.env_id == "zoo" and self.policy == "schedule":
-            raise UserError("--policy schedule names slots, which differ between the zoo's hosts; use --policy lookup")
-        if (self.plan or self.plan_from) and self.policy != "schedule":
-            raise UserError("--plan and --plan-from need --policy schedule")
-        if sum(map(bool, (self.plan, self.plan_from, self.params_from))) > 1:
-            raise UserError("pass only one of --plan, --plan-from and --params-from")
-        if self.thresholds != Thresholds() and (self.policy != "heuristic" or self.params_from):
-            raise UserError("the heuristic's thresholds need --policy heuristic, and no --params-from")
-
-
-# ----------------------------------------------------------------------------------------------------------- policies
-
-
-def germinate(state: State, slot: int, blueprint: str, blend: str) -> Action | None:
-    """The action, if it is legal. `blueprint` may leave out its family."""
-    names = [b.name for b in state.blueprints]
-    name = blueprint if "." in blueprint else f"{state.places[slot].family}.{blueprint}"
-    action = Action(Op.GERMINATE, slot, names.index(name), BLENDS.index(blend)) if name in names else None
-    return action if action in state.legal else None
-
-
-def tend(state: State, cull_loss_points: float, cull_ransomware: bool) -> list[Action]:
-    """Triage of the live seeds: first remove the most harmful, then keep the one that has waited longest."""
-    culls, fossils = [], []
-    for action in state.legal:
-        slot = state.slots[action.slot]
-        hurts = (slot.contribution_points or 0) < -cull_loss_points
-        if action.op == Op.CULL and (hurts or (cull_ransomware and is_ransomware(slot))):
-            why = f"it contributes {slot.contribution_points:+.2f}" + ("" if hurts else ", and brought no gain")
-            culls.append((slot.contribution_points or 0, action.because(why)))
-        elif action.op == Op.FOSSILIZE:
-            fossils.append((-slot.epochs_in_stage, action.because(f"it passes G5, at {slot.contribution_points:+.2f}")))
-    return [action for _, action in sorted(culls) + sorted(fossils)]
-
-
 def is_blind(place: Place) -> bool:
     return place.kernel_size == 1 and place.spatial_size > 1
 
@@ -180,25 +88,6 @@ def scale_fault(state: State, index: int, scale_limit: float, offset_limit: floa
         return "faint"
     # The block after a faint one is mostly its own bias, so its gain is large and its scale is not.
     return "loud" if place.log_gain > scale_limit and place.log_scale > -scale_limit / 2 else None
-
-
-class Policy:
-    """A controller whose behaviour follows from `params`. It notes the ones that it reads, for the tuner."""
-
-    def __init__(self, params: Params) -> None:
-        self.params = params
-        self.used = set[str]()
-
-    def __getitem__(self, key: str) -> Any:
-        self.used.add(key)
-        return self.params[key]
-
-    def decide(self, state: State, memory: dict[str, Any]) -> Action:
-        return WAIT
-
-    def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
-        memory = memory or [{} for _ in states]
-        return [self.decide(state, notes) for state, notes in zip(states, memory, strict=True)], memory
 
 
 NEEDS = ("for_bad_scale", "for_blind", "for_unnormalised", "for_other")  # the most urgent first
@@ -311,44 +200,6 @@ class Lookup(Schedule):
         else:  # attention and a full MLP have 12 squared widths
             thin = place.block_params < 8 * place.width**2
         return "thin" if thin else "sound" if place.normalised else "unnormalised"
-
-
-class Everywhere(Policy):
-    """One blueprint in every slot that offers it, a slot each epoch, from the last to the first. It keeps them all.
-
-    With `at_once`, it watches for one epoch and then plants an identity blueprint in all slots together.
-    """
-
-    may_cull = False  # so a `Grower` need not keep measuring its seeds
-
-    def __init__(self, blueprint: str = "identity.adapter", at_once: bool = False) -> None:
-        super().__init__({"blueprint": blueprint, "at_once": at_once})
-        self.blueprint_table: Blueprints = dict(IDENTITY_BLUEPRINTS if blueprint in IDENTITY_BLUEPRINTS else BLUEPRINTS)
-        if at_once:
-            self.blueprint_table = with_onward_offers(IDENTITY_BLUEPRINTS)
-
-    def decide(self, state: State, memory: dict[str, Any]) -> Action:
-        name = self["blueprint"]
-        singles = [blueprint.name for blueprint in state.blueprints if not blueprint.onward]
-        if name not in singles:
-            raise UserError(f"there is no blueprint {name!r}. Choose from: {singles}")
-        planting = self.all_at_once(state, name) if self["at_once"] else self.one_by_one(state, name)
-        if planting:
-            return planting.because("every slot gets one")
-        return next(iter(tend(state, math.inf, False)), WAIT)
-
-    def one_by_one(self, state: State, name: str) -> Action | None:
-        actions = (germinate(state, slot, name, "linear") for slot in reversed(range(len(state.slots))))
-        return next(filter(None, actions), None)
-
-    def all_at_once(self, state: State, name: str) -> Action | None:
-        """From the first slot on; or, if there is no room for all, from the first that leaves room for the later."""
-        if f"{name}_onward" not in (blueprint.name for blueprint in state.blueprints):
-            raise UserError("at_once needs offers to plant together: pass blueprints=with_onward_offers(your table)")
-        if state.epoch == 0 and state.epochs > 1:
-            return None
-        actions = (germinate(state, slot, f"{name}_onward", "linear") for slot in range(len(state.slots)))
-        return next(filter(None, actions), None)
 
 
 # Where a recipe can plant, among a host's slots.
@@ -469,21 +320,10 @@ class Exploring(Policy):
         return rng.choice([action for action in state.legal if action.op == op]).because("a random choice")
 
 
-class Lineup:
-    """A different policy in each episode."""
-
-    def __init__(self, policies: Sequence[Policy]) -> None:
-        self.policies = policies
-
-    def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
-        memory = memory or [{} for _ in states]
-        return [p.decide(state, notes) for p, state, notes in zip(self.policies, states, memory, strict=True)], memory
-
-
 class Informed:
     """Tells a baseline each host's kind, which no learned controller sees."""
 
-    def __init__(self, policy: Policy | Lineup, pool: Pool) -> None:
+    def __init__(self, policy: Policy, pool: Pool) -> None:
         self.policy = policy
         self.episodes = lambda: pool.episodes  # a pool cannot be copied
 
@@ -492,13 +332,6 @@ class Informed:
 
 
 # ------------------------------------------------------------------------------------------------------ search spaces
-
-
-@dataclass(frozen=True, slots=True)
-class Space:
-    build: Callable[[Params], Policy]
-    starts: list[Params]  # the first is the untuned policy
-    vary: Callable[[random.Random, str, Any], Any]  # another value for one parameter
 
 
 def remedies(state: State) -> list[str]:
@@ -630,147 +463,7 @@ def parse_plan(entries: Sequence[str], state: State) -> Params:
     return params
 
 
-# -------------------------------------------------------------------------------------------- the blended seeds' tuner
-
-MIN_TUNE_EPISODES, MAX_RECIPE_EPISODES = 48, 12_000  # the recipes' tuner keeps a matrix of all pairs of episodes
-OPENING_SHARE, CLOSING_SHARE = 0.15, 0.15  # of the budget, for successive halving before and after the races
-TASKS_PER_ROUND, CHALLENGERS_PER_TASK = 6, 3
-
-
-@dataclass(slots=True)
-class Challenger:
-    """One changed parameter, and its paired leads over the incumbent on the tasks that read that parameter."""
-
-    key: str
-    value: Any
-    leads: list[float] = field(default_factory=list)
-
-    def bound(self, errors: float) -> float:
-        """The mean lead plus this many standard errors. A prior spread of 2 points steadies the first few."""
-        mean = fmean(self.leads)
-        n = len(self.leads)
-        return mean + errors * math.sqrt((4 + sum((lead - mean) ** 2 for lead in self.leads)) / n / n)
-
-    def has_won(self) -> bool:
-        return len(self.leads) >= 4 and self.bound(-2) > 0
-
-    def may_win(self) -> bool:
-        return self.bound(1) > 0.3 and len(self.leads) < 40
-
-
-class Search:
-    """Its checkpoint is every result so far. A search is deterministic, so a resumed run replays it from those."""
-
-    def __init__(self, build: Callable[[Params], Policy], budget: int, seed: int, run: Run, pool: Pool) -> None:
-        self.build = build
-        self.budget = budget
-        self.seed = seed
-        self.run = run
-        self.pool = pool
-        self.results: dict[str, tuple[float, list[str]]] = run.checkpoint["tuner"] if run.checkpoint else {}
-        self.rng = random.Random(derive_seed(seed))
-        self.spent = 0
-
-    def play(self, trials: Sequence[tuple[Params, int]]) -> list[tuple[float, list[str]]]:
-        """The validation score of each (parameters, task number), and the parameters that it read."""
-        keys = [json.dumps(trial) for trial in trials]
-        new = [(key, trial) for key, trial in zip(keys, trials, strict=True) if key not in self.results]
-        for first in range(0, len(new), self.pool.num_envs):
-            batch = new[first : first + self.pool.num_envs]
-            policies = [self.build(params) for _, (params, _) in batch]
-            episodes = self.pool.play(Lineup(policies), [task_id("train", self.seed, n) for _, (_, n) in batch])
-            for (key, _), policy, episode in zip(batch, policies, episodes, strict=True):
-                self.results[key] = episode.validation_score, sorted(policy.used)
-            self.run.save({"tuner": self.results})
-        self.spent += len(trials)
-        results = [self.results[key] for key in keys]
-        self.run.progress("tuning", self.spent, self.budget, f"validation score {fmean(r[0] for r in results):.1f}")
-        return results
-
-
-class Tuner(Search):
-    """Successive halving over the starts, then paired races of one-parameter changes, then halving over the winners."""
-
-    def __init__(self, space: Space, budget: int, seed: int, run: Run, pool: Pool) -> None:
-        super().__init__(space.build, budget, seed, run, pool)
-        self.space = space
-        self.tasks = itertools.count()
-
-    def halve(self, candidates: list[Params], budget: int) -> Params:
-        candidates = list({json.dumps(params): params for params in candidates}.values())[: max(1, budget // 3)]
-        totals = [0.0] * len(candidates)
-        alive = list(range(len(candidates)))
-        end = self.spent + budget
-        while len(alive) > 1 and end - self.spent >= len(alive):
-            rounds_left = math.ceil(math.log2(len(alive)))
-            count = max(1, (end - self.spent) // rounds_left // len(alive))
-            trials = [(i, task) for task in itertools.islice(self.tasks, count) for i in alive]
-            for (i, _), (score, _) in zip(trials, self.play([(candidates[i], n) for i, n in trials]), strict=True):
-                totals[i] += score
-            alive = sorted(alive, key=lambda i: -totals[i])[: math.ceil(len(alive) / 2)]
-        return candidates[alive[0]]
-
-    def race(self, best: Params, until: int) -> list[Params]:
-        """Every incumbent, in order."""
-        incumbents = [best]
-        running: list[Challenger] = []
-        tried: set[str] = set()
-        while self.spent + TASKS_PER_ROUND * (1 + CHALLENGERS_PER_TASK) <= until:
-            heats = self.play_round(best, running, tried)
-            for winner in sorted(running, key=lambda c: -c.bound(-2)):
-                if winner.has_won() and winner in running:
-                    best = best | {winner.key: winner.value}
-                    incumbents.append(best)
-                    running = [c for c in running if c.key != winner.key]
-            running = [c for c in running if c.may_win()]
-            if len(running) < CHALLENGERS_PER_TASK and heats < TASKS_PER_ROUND * CHALLENGERS_PER_TASK:
-                tried.clear()  # everything has had its turn, perhaps against an older incumbent or with bad luck
-        # The closing round can still reward a change that leads, but has not had the tasks to prove it.
-        leaders = sorted((c for c in running if len(c.leads) > 1 and c.bound(-1) > 0), key=lambda c: c.bound(-1))
-        return [*incumbents, best | {c.key: c.value for c in leaders}]
-
-    def play_round(self, best: Params, running: list[Challenger], tried: set[str]) -> int:
-        """The incumbent plays some new tasks, and challengers the same ones. It returns how many of those played."""
-        tasks = list(itertools.islice(self.tasks, TASKS_PER_ROUND))
-        heats = []
-        for task, (score, used) in zip(tasks, self.play([(best, task) for task in tasks]), strict=True):
-            heats += [(challenger, task, score) for challenger in self.entrants(best, used, running, tried)]
-        results = self.play([(best | {c.key: c.value}, task) for c, task, _ in heats]) if heats else []
-        for (challenger, _, incumbents_score), (score, _) in zip(heats, results, strict=True):
-            challenger.leads.append(score - incumbents_score)
-        return len(heats)
-
-    def entrants(self, best: Params, used: list[str], running: list[Challenger], tried: set[str]) -> list[Challenger]:
-        """The most promising of those that change a `used` parameter, and newcomers, which join the `running`."""
-        able = sorted((c for c in running if c.key in used and c.leads), key=lambda c: -c.bound(1))
-        crowded = len(able) >= 2 * CHALLENGERS_PER_TASK
-        chosen = able[: CHALLENGERS_PER_TASK if crowded else CHALLENGERS_PER_TASK - 1]
-        for _ in range(100):
-            key = self.rng.choice(used)
-            value = self.space.vary(self.rng, key, best[key])
-            if len(chosen) < CHALLENGERS_PER_TASK and value != best[key] and repr((key, value)) not in tried:
-                tried.add(repr((key, value)))
-                newcomer = Challenger(key, value)
-                chosen.append(newcomer)
-                running.append(newcomer)
-        return chosen
-
-    def tune(self) -> Params:
-        start = self.halve(self.space.starts, int(OPENING_SHARE * self.budget))
-        incumbents = self.race(start, int((1 - CLOSING_SHARE) * self.budget))
-        finalists = [incumbents[-1], incumbents[-2], incumbents[(len(incumbents) - 1) // 2], start]
-        best = self.halve(finalists, self.budget - self.spent)
-        self.run.progress("tuning", self.budget, self.budget, f"{self.spent} episodes played")
-        return best
-
-
-# ------------------------------------------------------------------------------------------- the identity seeds' tuner
-
-PLAN_SHARE = 0.6  # of the heuristic's budget; the rest chooses its rules
-RECIPES_PER_TASK, TASKS_PER_FIT, RULE_SETS = 5, 16, 150
-EXAMPLES_PER_KIND = 4  # hosts whose offers say what a plan costs. They are not trained
-# Standard deviations of a gain, as shares of the usual gain for that start: between recipes, tasks and episodes.
-RECIPE_SPREAD, TASK_SPREAD, EPISODE_SPREAD = 0.6, 0.6, 0.6
+RULE_SETS = 150  # that the tuner tries beside each kind's best plan
 USUAL_PLAN = "first:bypass_low_rank_conv last:bypass_low_rank"
 USUAL_RULES = "max_rent=2 trial_epochs=4 min_contribution=1"
 
@@ -790,27 +483,18 @@ def is_offered(plan: str, state: State) -> bool:
     return all(any(germinate(state, slot, name, "linear") for slot, name in word) for word in words)
 
 
-def likeness(sets: Sequence[set[str]]) -> Tensor:
-    """[sets, sets]: the cosine between sets of traits."""
-    traits = sorted(set().union(*sets))
-    rows = torch.tensor([[float(trait in some) for trait in traits] for some in sets]).double()
-    rows /= rows.norm(dim=1, keepdim=True)
-    return rows @ rows.T
+def offered_plans(states: Sequence[State]) -> dict[str, float]:
+    """The plans that suit some of these hosts, with their mean rent."""
+    plans = [plan for plan in all_plans() if any(is_offered(plan, state) for state in states)]
+    return {plan: fmean(plan_rent(plan, state) for state in states) for plan in plans}
 
 
-def kind_traits(kind: str) -> set[str]:
-    return {"any", kind, *kind.split("/")}
+def rule_sets(rng: random.Random) -> list[str]:
+    def some_rules() -> str:
+        chosen = [rule for rule in RECIPE_RULES if rng.random() < 0.4]
+        return " ".join(f"{rule}={rng.choice(RECIPE_RULES[rule])}" for rule in chosen)
 
-
-def recipe_traits(recipe: str) -> set[str]:
-    parts = {part for word in recipe.split() for part in word.split(":")}
-    return {"any", f"exactly {recipe}", *recipe.split(), *parts}
-
-
-class Option(NamedTuple):
-    kind: str
-    recipe: str
-    rent: float  # of its plantings, on a usual host of that kind
+    return ["", *(some_rules() for _ in range(RULE_SETS))]
 
 
 def plan_rent(recipe: str, state: State) -> float:
@@ -821,106 +505,55 @@ def plan_rent(recipe: str, state: State) -> float:
     return total
 
 
-def usual_gains(options: Sequence[Option], tried: Tensor, gains: Tensor) -> Tensor:
-    """For each option, the root mean square of the gains with its start. A frozen host's are ten times another's."""
-    starts = [option.kind.rpartition("/")[2] for option in options]
-    index = torch.tensor([starts.index(start) for start in starts])
-    squares = torch.full((len(options),), 25.0).index_add(0, index[tried], gains.square())  # as if one had gained 5
-    return (squares / (1 + index[tried].bincount(minlength=len(options)))).sqrt()[index]
-
-
-def likeness_of(names: Sequence[str], traits: Callable[[str], set[str]], rows: Tensor) -> Tensor:
-    """[rows, names]: how alike each name that `rows` picks is to every name."""
-    distinct = {name: number for number, name in enumerate(dict.fromkeys(names))}
-    index = torch.tensor([distinct[name] for name in names])
-    return likeness(list(map(traits, distinct)))[index[rows]][:, index]
-
-
-def beliefs(options: Sequence[Option], trials: Sequence[tuple[int, int, float]]) -> tuple[list[float], list[float]]:
-    """The mean and the spread of each option's lead over the twin, after trials of (option, task, lead)."""
-    rents = torch.tensor([option.rent for option in options])
-    if not trials:
-        return (-rents).tolist(), [5 * RECIPE_SPREAD] * len(options)
-    tried, tasks, leads = (torch.tensor(column) for column in zip(*trials, strict=True))
-    gains = leads + rents[tried]
-    scales = usual_gains(options, tried, gains)
-
-    # The covariances: of each trial with each option, and of the noise between trials.
-    alike_kinds = likeness_of([option.kind for option in options], kind_traits, tried)
-    alike_recipes = likeness_of([option.recipe for option in options], recipe_traits, tried)
-    prior = torch.tensor(RECIPE_SPREAD**2) * alike_kinds * alike_recipes
-    noise = TASK_SPREAD**2 * (tasks[:, None] == tasks) + EPISODE_SPREAD**2 * torch.eye(len(trials))
-
-    # The Gaussian process's posterior, through a Cholesky factor.
-    root = torch.linalg.cholesky(prior[:, tried] + noise)
-    whitened = torch.linalg.solve_triangular(root, torch.cat([prior, (gains / scales[tried])[:, None]], 1), upper=False)
-    explained, evidence = whitened[:, :-1], whitened[:, -1]
-    spreads = (RECIPE_SPREAD**2 - explained.square().sum(0)).sqrt()
-    return (scales * (evidence @ explained) - rents).tolist(), (scales * spreads).tolist()
-
-
-class RecipeTuner(Search):
-    """Thompson sampling of recipes, for each kind of host. Its tasks all have the prices of the evaluation.
-
-    A Gaussian process over the gains before rent lets a trial tell about similar recipes, and about hosts of the same
-    family or start. Alone, each kind would have too few episodes.
-    """
-
-    def __init__(self, budget: int, seed: int, run: Run, pool: Pool) -> None:
-        super().__init__(Recipes, budget, seed, run, pool)
-        self.numbers = (n for n in itertools.count() if pool.has_usual_terms(task_id("train", seed, n)))
-        self.options: list[Option] = []
-        self.trials: list[tuple[int, int, float]] = []
-
-    def plans(self) -> list[Option]:
-        examples = defaultdict(list)
-        for task in (task_id("train", self.seed, n) for n in range(4000)):
-            if self.pool.has_usual_terms(task):
-                examples[self.pool.kind(task)].append(task)
-        options = []
-        for kind, tasks in sorted(examples.items()):
-            states = self.pool.reset(tasks[: min(EXAMPLES_PER_KIND, self.pool.num_envs)])
-            plans = [plan for plan in all_plans() if any(is_offered(plan, state) for state in states)]
-            options += [Option(kind, plan, fmean(plan_rent(plan, state) for state in states)) for plan in plans]
-        return options
-
-    def search(self, candidates: list[Option], until: int) -> list[tuple[float, Option]]:
-        """The best candidate of each kind, after its expected lead."""
-        self.options = list(dict.fromkeys([*self.options, *candidates]))  # an earlier search's trials still count
-        options = self.options
-        trials = self.trials
-        index = {option: i for i, option in enumerate(self.options)}
-        entrants = defaultdict(list)
-        for option in dict.fromkeys(candidates):
-            entrants[option.kind].append(index[option])
-        while count := min(TASKS_PER_FIT, (until - self.spent) // (1 + RECIPES_PER_TASK)):
-            means, spreads = beliefs(options, trials)
-            heats: list[tuple[int | None, int]] = []
-            for number in itertools.islice(self.numbers, count):
-                kind = self.pool.kind(task_id("train", self.seed, number))
-                draws = {i: self.rng.gauss(means[i], spreads[i]) for i in entrants[kind]}
-                heats += [(i, number) for i in (None, *sorted(draws, key=lambda i: -draws[i])[:RECIPES_PER_TASK])]
-            results = self.play([({"other": "" if i is None else options[i].recipe}, number) for i, number in heats])
-            scores = {heat: score for heat, (score, _) in zip(heats, results, strict=True)}
-            trials += [(i, n, scores[i, n] - scores[None, n]) for i, n in heats if i is not None]
-        means, _ = beliefs(options, trials)
-        return [max((means[i], options[i]) for i in numbers) for numbers in entrants.values()]
-
-    def tune(self, with_rules: bool) -> Params:
-        best = self.search(self.plans(), int(self.budget * (PLAN_SHARE if with_rules else 1)))
-        if with_rules:
-            rule_sets = ["", *(self.some_rules() for _ in range(RULE_SETS))]
-            ruled = [plan._replace(recipe=f"{plan.recipe} {rules}".strip()) for _, plan in best for rules in rule_sets]
-            best = self.search(ruled, self.budget)
-        self.run.progress("tuning", self.budget, self.budget, f"{self.spent} episodes played")
-        return {option.kind: option.recipe if lead > 0 else "" for lead, option in best} | {"other": ""}
-
-    def some_rules(self) -> str:
-        chosen = [rule for rule in RECIPE_RULES if self.rng.random() < 0.4]
-        return " ".join(f"{rule}={self.rng.choice(RECIPE_RULES[rule])}" for rule in chosen)
-
-
 # ----------------------------------------------------------------------------------------------- from flags to a policy
+
+PARAMS_VERSION = 1  # of params.json
+UNTUNABLE = ("everywhere", "random", "none")
+MIN_TUNE_EPISODES, MAX_RECIPE_EPISODES = 48, 12_000  # the recipes' tuner keeps a matrix of all pairs of episodes
+
+
+@dataclass(slots=True)
+class Args(Experiment):
+    __doc__ = __doc__
+
+    policy: Literal["heuristic", "lookup", "schedule", "everywhere", "random", "none"] = "heuristic"
+    """rules; a table of plans; one plan; --blueprint in every slot; any legal action; the twin"""
+    tune_episodes: Annotated[int, between(0, 10**6)] = 0
+    """tune the heuristic, lookup or schedule on this many training episodes first"""
+    params_from: Path | None = None
+    """take the policy's parameters from this tuned run's folder"""
+    plan: tuple[str, ...] = ()
+    """the schedule, as EPOCH:SLOT:BLUEPRINT:BLEND entries"""
+    plan_from: Path | None = None
+    """take the schedule from this run folder: the commonest plan in its eval.csv"""
+    explore: Share = 0.0
+    """the share of steps that take a random legal action instead, in the recording and in the evaluation"""
+    total_timesteps: Count = 30_720
+    """how far the flat line reaches in TensorBoard"""
+    blueprint: str = "identity.adapter"
+    """what --policy everywhere plants"""
+    at_once: bool = False
+    """it plants that identity blueprint in all slots together, after one epoch"""
+    thresholds: Thresholds = field(default_factory=Thresholds)
+    recorder: Recording = field(default_factory=Recording)
+
+    budget_flags = ("tune_episodes", "total_timesteps")  # a resumed run may raise them
+
+    def check(self) -> None:
+        Experiment.check(self)
+        self.recorder.check(self)
+        if (self.tune_episodes or self.params_from) and self.policy in UNTUNABLE:
+            raise UserError(f"--tune-episodes and --params-from: --policy {self.policy} has no parameters")
+        if 0 < self.tune_episodes < MIN_TUNE_EPISODES:
+            raise UserError(f"--tune-episodes must be 0, or at least {MIN_TUNE_EPISODES}")
+        if self.env_id == "zoo" and self.policy == "schedule":
+            raise UserError("--policy schedule names slots, which differ between the zoo's hosts; use --policy lookup")
+        if (self.plan or self.plan_from) and self.policy != "schedule":
+            raise UserError("--plan and --plan-from need --policy schedule")
+        if sum(map(bool, (self.plan, self.plan_from, self.params_from))) > 1:
+            raise UserError("pass only one of --plan, --plan-from and --params-from")
+        if self.thresholds != Thresholds() and (self.policy != "heuristic" or self.params_from):
+            raise UserError("the heuristic's thresholds need --policy heuristic, and no --params-from")
 
 
 def saved_params(folder: Path, policy: str) -> tuple[Path, Params]:
@@ -951,7 +584,7 @@ def read_params(folder: Path, policy: str, known: Params, state: State) -> Param
 
 
 def uses_recipes(args: Args, state: State) -> bool:
-    return args.policy != "schedule" and has_identity_seeds(state)
+    return args.policy != "schedule" and SEED_SETS[state.seed_set].joins_at_once
 
 
 def given_recipes(args: Args) -> Params:
@@ -998,13 +631,14 @@ def make_policy(args: Args, run: Run, pool: Pool) -> Policy:
         build = Recipes
         params = given_recipes(args)
         if args.tune_episodes:
-            params = RecipeTuner(args.tune_episodes, args.seed, run, pool).tune(args.policy == "heuristic")
+            tuner = RecipeTuner(Recipes, args.tune_episodes, args.seed, run, pool)
+            params = tuner.tune(offered_plans, rule_sets if args.policy == "heuristic" else None)
     else:
         space = search_space(args, pool.sample_state)
         build = space.build
         params = space.starts[0]
         if args.tune_episodes:
-            params = Tuner(space, args.tune_episodes, args.seed, run, pool).tune()
+            params = RaceTuner(space, args.tune_episodes, args.seed, run, pool).tune()
     if args.tune_episodes or args.plan_from:
         chosen = ", ".join(f"{key}={value}" for key, value in params.items() if value is not None)
         run.say(f"Parameters: {chosen or 'plant nothing'}")
@@ -1022,12 +656,10 @@ def main(args: Args, script: str = __file__) -> None:
         elif args.policy not in UNTUNABLE:
             search_space(args, state)
 
-    blueprints: Blueprints = BLUEPRINTS  # which leaves the choice to the task
-    if args.policy == "everywhere" and (args.at_once or args.blueprint in IDENTITY_BLUEPRINTS):
-        blueprints = Everywhere(args.blueprint, args.at_once).blueprint_table
-    elif args.policy not in UNTUNABLE and args.env_id == "zoo" and args.make_task() is None:
-        blueprints = with_onward_offers(IDENTITY_BLUEPRINTS)
-    with experiment(args, script, blueprints, vet) as (run, pool):
+    seeds = Everywhere(args.blueprint, args.at_once).blueprint_table if args.policy == "everywhere" else None
+    given = seeds if seeds and seeds.joins_at_once else None  # a blended seed may be one of the task's own table
+    in_the_zoo = args.policy not in UNTUNABLE and args.env_id == "zoo" and args.make_task() is None
+    with experiment(args, script, given, vet, SEED_SETS["together"] if in_the_zoo else None) as (run, pool):
         policy = Exploring(make_policy(args, run, pool), 1.0 if args.policy == "random" else args.explore, args.seed)
         record(Informed(policy, pool), args.recorder, run, pool)
         evaluate(Informed(policy, pool), run, pool, flat_line_until=args.total_timesteps)

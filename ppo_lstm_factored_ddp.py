@@ -1,17 +1,16 @@
 """Recurrent PPO with a factored action (op, slot, blueprint, blend) learns when, where and what to grow.
 
 python ppo_lstm_factored.py
-python ppo_lstm_factored.py --env-id fashion-mnist --seed 2
+
 python ppo_lstm_factored.py --eval-only general --host my_model.py:build --data my_images --export grown.pt2
+torchrun --standalone --nproc-per-node 2 ppo_lstm_factored_ddp.py  # ddp
 
 For shapes and the zoo, ENV_DEFAULTS in the script has other defaults than those below. A run prints them.
-torchrun --standalone --nproc-per-node 2 ppo_lstm_factored_ddp.py  # ddp
 """
 
 import math
-import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any, NamedTuple
@@ -21,19 +20,15 @@ import torch.distributed as dist  # ddp
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel  # ddp
 from torch.utils.checkpoint import checkpoint
+from tyro.conf import Suppress
 
-from esper_core import BLUEPRINTS, Blueprints, Reward, RewardConfig, State, UserError, derive_seed, make_reward
-from esper_harness.base import RunFailure, fetch, load_checkpoint, load_state_dicts, state_dicts
-from esper_harness.base import gather_columns, joined, rank, world_size  # ddp
-from esper_harness.episodes import HEADS, PADDING, AgentController, GrowthEnvs, Normalizer, Obs, Spec, VectorEnv
-from esper_harness.episodes import action_odds, growth_spec, gumbel_noise, load_agent, saved_agent
-from esper_harness.growth import charging_thrift, observe
-from esper_harness.runs import LearningCurve, Recording, Run, cli, evaluate, experiment, record, resumed_checkpoint
-from esper_harness.runs import resumed_folder
-from esper_harness.tasks import MAX_STEPS_AT_ONCE, Count, Experiment, Fraction, Natural, NotNegative, Positive, Share
-from esper_harness.tasks import between, flag_names
-
-__all__ = ["Agent", "Args", "load_controller", "main", "train"]
+from esper_core import Blueprints, Reward, UserError, derive_seed
+from esper_harness.base import RunFailure, fetch, joined, rank, world_size  # ddp
+from esper_harness.controllers import HEADS, PADDING, AgentController, Normalizer, Obs, Spec, gumbel_noise, start_from
+from esper_harness.episodes import VectorEnv, note_odds
+from esper_harness.growth import observe
+from esper_harness.runs import OnlineExperiment, Run, cli, ppo_metrics, train_and_evaluate
+from esper_harness.tasks import Count, NotNegative, Positive, Share, between
 
 MASKED_LOGIT = -1e4  # finite, so that 0 * log(0) stays 0, in half precision too
 # On the command line, these take the place of the defaults in `Args`. A flag that is typed wins.
@@ -66,52 +61,30 @@ ENV_DEFAULTS: Mapping[str, dict[str, Any]] = MappingProxyType(
 
 
 @dataclass(slots=True)
-class Args(Experiment):
+class Args(OnlineExperiment):
     __doc__ = __doc__
 
-    total_timesteps: Count = 30_720
-    """environment steps to train for; an episode takes --epochs of them"""
-    eval_only: str | None = None
-    """do not train: evaluate this checkpoint, run folder or shipped name (general, zoo-clone, shapes, fashion-mnist)"""
-    init_from: str | None = None
-    """start training from this cloned, pretrained or earlier controller"""
-    eval_sampled: bool = False
-    """sample actions in evaluation and recording, instead of taking the likeliest"""
     learning_rate: Positive = 2e-3
     """Adam's learning rate"""
-    anneal_lr: bool = True
-    """let the learning rate fall linearly to 0"""
-    warmup_updates: Natural = 2
+    warmup_updates: Annotated[int, between(0, 10**9)] = 2
     """updates over which the learning rate rises at the start"""
     num_steps: Count | None = None
     """steps per environment in a rollout: a multiple of --epochs; None is one episode"""
-    group_size: Count = 4
-    """environments that share a task, and whose advantages are centred together; 1 turns groups off"""
-    gamma: Share = 1.0
-    """the discount, also used by the reward's shaping"""
     gae_lambda: Share = 0.8
     """the lambda of generalised advantage estimation"""
-    critic: bool = field(default=True, kw_only=True)
+    critic: bool = True
     """--no-critic compares plain returns within a group, which is less noisy than a value that has had few episodes"""
     num_minibatches: Count = 2
     """minibatches of whole sequences in each pass over a rollout"""
     update_epochs: Annotated[int, between(1, 1000)] = 6
     """passes over each rollout"""
-    norm_adv: bool = True
-    """scale advantages to a spread near 1"""
     clip_coef: Positive = 0.4
     """the clip on the probability ratio; wide, so that a rare good plan can gain ground quickly"""
-    clip_vloss: bool = True
-    """clip the value's change, to --clip-coef times the spread of the returns"""
     ent_coef: NotNegative = 0.04
     """the weight of the entropy bonus"""
-    ent_head_weights: tuple[NotNegative, NotNegative, NotNegative, NotNegative] = (0.5, 0.5, 1.0, 0.5)
-    """multiplies --ent-coef for the op, slot, blueprint and blend heads"""
-    anneal_ent: bool = True
-    """let --ent-coef, or --ent-target if it is set, fall linearly to 0; and --variety-coef, faster"""
     ent_target: Share | None = None
     """adapt each head's coefficient to hold its entropy near this share of the maximum"""
-    variety_coef: NotNegative = field(default=0.0, kw_only=True)
+    variety_coef: NotNegative = 0.0
     """rewards the blueprints that a rollout seldom plants, so that none wins everywhere too soon"""
     vf_coef: NotNegative = 0.5
     """the weight of the value loss"""
@@ -119,27 +92,25 @@ class Args(Experiment):
     """the gradient clip, applied to the trunk and to each head apart"""
     target_kl: Positive | None = 0.06
     """end an update early when approx_kl passes this"""
-    max_skipped_updates: Count = 3
-    """stop after this many updates in a row with non-finite gradients"""
     hidden_size: Annotated[int, between(1, 2048)] = 64
     """the width of the agent's layers and memory"""
-    lstm_layers: Annotated[int, between(1, 16)] = 1
-    """stacked LSTM cells"""
     feed_forward: bool = False
     """an actor-critic with no memory"""
-    checkpoint_lstm: bool = False
-    """recompute the LSTM's activations in the backward pass, to save memory"""
-    obs_momentum: Fraction = 1.0
-    """below 1, the observation normaliser is a moving average with this momentum per step"""
     ddp_timeout: Positive = 300.0  # ddp
     """seconds to wait for another rank before giving up"""  # ddp
-    rewards: RewardConfig = field(default_factory=RewardConfig)
-    recorder: Recording = field(default_factory=Recording)
 
-    first_flags = ("total_timesteps", "eval_only")  # --help lists them first
-    budget_flags = ("total_timesteps",)  # a resumed run may raise them
-    free_flags = ("eval_sampled", "max_skipped_updates")  # a resumed run may change them
-    incidental_flags = ("checkpoint_lstm", "ddp_timeout")  # ddp
+    # These have no flags, since they are seldom changed. Edit them here.
+    lstm_layers: Suppress[int] = 1
+    checkpoint_lstm: Suppress[bool] = False  # recompute its activations in the backward pass, to save memory
+    anneal_lr: Suppress[bool] = True  # linearly, to 0
+    anneal_ent: Suppress[bool] = True  # likewise --ent-coef, or --ent-target if it is set
+    ent_head_weights: Suppress[tuple[float, ...]] = (0.5, 0.5, 1.0, 0.5)  # for the op, slot, blueprint and blend
+    norm_adv: Suppress[bool] = True  # scale advantages to a spread near 1
+    clip_vloss: Suppress[bool] = True  # clip the value's change, to --clip-coef times the spread of the returns
+    obs_momentum: Suppress[float] = 1.0  # below 1, the observation normaliser is a moving average
+    max_skipped_updates: Suppress[int] = 3  # stop after this many updates in a row with non-finite gradients
+
+    incidental_flags = ("checkpoint_lstm", "max_skipped_updates", "ddp_timeout")  # ddp
 
     @property
     def rollout_steps(self) -> int:
@@ -148,50 +119,22 @@ class Args(Experiment):
     def env_defaults(self) -> dict[str, Any]:
         return {} if self.eval_only else ENV_DEFAULTS.get(self.env_id, {})
 
-    def idle_flags(self) -> Iterator[tuple[str, str]]:
-        yield from Experiment.idle_flags(self)
-        if world_size() == 1:  # ddp
-            yield "ddp_timeout", "with one rank"  # ddp
-        if self.feed_forward:
-            yield "lstm_layers checkpoint_lstm alert_lstm_saturation", "with --feed-forward"
-        if not self.critic:
-            yield "gae_lambda vf_coef clip_vloss alert_value_spread", "with --no-critic"
-        if self.ent_coef == 0:
-            yield "ent_head_weights", "with --ent-coef 0"
-        if self.ent_coef == 0 and self.variety_coef == 0:
-            yield "anneal_ent", "with --ent-coef 0 and --variety-coef 0"
-        if self.evaluation.eval_episodes == 0 and not self.recorder.record:
-            yield "eval_sampled", "with nothing to evaluate or record"
-        if self.eval_only:
-            training = flag_names(self, "learning_rate", "obs_momentum")
-            alerts = flag_names(self.alerts, "alert_entropy", "alert_lstm_saturation") + " alert_detail_updates"
-            yield f"{training} {flag_names(self.rewards)} {alerts}", "with --eval-only"
-
     def check(self) -> None:
-        Experiment.check(self)
-        self.recorder.check(self)
-        if self.eval_only and self.init_from:
-            raise UserError("--eval-only does not train, so --init-from would have no effect")
+        OnlineExperiment.check(self)
         if self.eval_only:
-            if self.evaluation.eval_episodes == 0 and not self.recorder.record:
-                raise UserError("--eval-only with --eval-episodes 0 and no --record leaves nothing to do")
             return
         if self.rollout_steps % self.epochs:
             raise UserError(f"--num-steps must be a multiple of --epochs ({self.epochs}): a rollout is whole episodes")
-        if self.num_envs * self.rollout_steps > MAX_STEPS_AT_ONCE:
-            raise UserError(f"--num-envs times --num-steps is over the limit of {MAX_STEPS_AT_ONCE:,} steps at once")
-        if self.num_envs % self.group_size or self.num_envs % self.num_minibatches:
-            raise UserError(f"--num-envs ({self.num_envs}) must be a multiple of --group-size and of --num-minibatches")
+        if self.num_envs % self.num_minibatches:
+            raise UserError(f"--num-envs ({self.num_envs}) must be a multiple of --num-minibatches")
+        if self.num_envs * self.rollout_steps > 10**6:
+            raise UserError("--num-envs times --num-steps is over the limit of 1,000,000 steps at once")
         if self.total_timesteps < self.num_envs * self.rollout_steps:
             raise UserError(f"--total-timesteps must be at least one rollout, {self.num_envs * self.rollout_steps}")
         if not self.critic and self.group_size == 1:
             raise UserError("--no-critic needs a --group-size of 2 or more, to have anything to compare a return with")
         if self.ent_target is not None and self.ent_coef == 0:
             raise UserError("--ent-target scales --ent-coef, which must then be above 0")
-        if self.init_from and self.init_from == self.env_defaults().get("init_from"):
-            width = load_checkpoint(self.init_from, needs="agent")["network"]["hidden_size"]
-            if width != self.hidden_size:
-                raise UserError(f"{self.init_from} holds another network, made with --hidden-size {width}")
         if self.num_envs % (world_size() * math.lcm(self.group_size, self.num_minibatches)):  # ddp
             raise UserError("--num-envs must give each rank a multiple of --group-size and --num-minibatches")  # ddp
 
@@ -419,10 +362,6 @@ def parameter_groups(agent: Agent) -> dict[str, list[nn.Parameter]]:
     return groups
 
 
-def make_agent(args: Args, spec: Spec) -> Agent:
-    return Agent(spec, args.hidden_size, 0 if args.feed_forward else args.lstm_layers, args.checkpoint_lstm)
-
-
 class Learner:
     """The agent, and all that training it needs to keep."""
 
@@ -436,16 +375,7 @@ class Learner:
         self.optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
         self.scaler = args.machine.scaler()
         self.ent_gains = torch.ones(len(HEADS))
-        self.skipped_steps = 0
-
-    def checkpoint(self) -> dict[str, Any]:
-        parts = state_dicts({"optimizer": self.optimizer, "scaler": self.scaler})
-        return saved_agent(self.agent) | parts | {"ent_gains": self.ent_gains, "skipped_steps": self.skipped_steps}
-
-    def resume(self, saved: dict[str, Any]) -> None:
-        load_agent(self.agent, saved)
-        load_state_dicts({"optimizer": self.optimizer, "scaler": self.scaler}, saved)
-        self.ent_gains, self.skipped_steps = saved["ent_gains"], saved["skipped_steps"]
+        self.saved_parts = {"optimizer": self.optimizer, "scaler": self.scaler, "ent_gains": self.ent_gains}
 
 
 class Rollout:
@@ -464,11 +394,10 @@ class Rollout:
 
 
 @torch.no_grad()
-def collect(args: Args, agent: Agent, envs: VectorEnv, rollout: Rollout, noise: Tensor, run: Run) -> float:
-    """Play, and fill the rollout. It returns the seconds that the environments took."""
+def collect(args: Args, agent: Agent, envs: VectorEnv, rollout: Rollout, noise: Tensor, run: Run) -> None:
+    """Play, and fill the rollout."""
     machine = args.machine
     device = args.machine.device
-    env_seconds = 0.0
     rollout.first_memory = rollout.memory
 
     def value_of(raw: Obs) -> Tensor:
@@ -485,18 +414,15 @@ def collect(args: Args, agent: Agent, envs: VectorEnv, rollout: Rollout, noise: 
         now = Obs(*(x[t, None] for x in rollout.obs)), rollout.memory, rollout.start[None]
         with machine.autocast():
             out = agent(*now, noise=noise[t, None])
-            if isinstance(envs, GrowthEnvs):  # its log says how likely each action was
-                envs.odds = action_odds(agent, *now, out.actions)
+            note_odds(envs, agent, *now, out.actions)
         rollout.starts[t] = rollout.start
         rollout.actions[t] = out.actions[0]
         rollout.memory = out.memory
         rollout.logprobs[t] = out.logprob[0].sum(-1)
         rollout.values[t] = out.value[0]
 
-        chosen = out.actions[0].cpu()
-        waiting = time.perf_counter()
-        step = envs.step(chosen)
-        env_seconds += time.perf_counter() - waiting
+        with run.waiting_for_environments():
+            step = envs.step(out.actions[0].cpu())
         run.advance(args.num_envs, step.finished)
 
         rollout.raw = step.obs.apply(lambda x: x.to(device, non_blocking=True))
@@ -509,7 +435,6 @@ def collect(args: Args, agent: Agent, envs: VectorEnv, rollout: Rollout, noise: 
             rollout.next_values[t] = (step.truncated & ~step.terminated).to(device) * value_of(step.final_obs)
     following = torch.cat([rollout.values[1:], value_of(rollout.raw)[None]])
     rollout.next_values.copy_(torch.where(rollout.ended, rollout.next_values, following))
-    return env_seconds
 
 
 def minibatches(args: Args, generator: torch.Generator) -> Tensor:
@@ -530,10 +455,10 @@ def gradient_step(
     with args.machine.autocast():
         out = learner.policy(obs, memory, rollout.starts[:, index], rollout.actions[:, index])
     loss, stats = learner.loss(out, old, counts, ent_coefs, value_clip, args.clip_coef, args.vf_coef * args.critic)
+    ratios = (out.logprob.detach().sum(-1) - old.logprob).exp()
     loss = loss * world_size()  # gradients are averaged, not summed  # ddp
     stats = stats.clone()  # ddp
     dist.all_reduce(stats)  # so every rank stops, or skips, at the same step  # ddp
-    ratios = (out.logprob.detach().sum(-1) - old.logprob).exp()
     learner.scaler.scale(loss).backward()
     learner.scaler.unscale_(learner.optimizer)
     norms = {
@@ -541,15 +466,11 @@ def gradient_step(
         for part, parameters in learner.groups.items()
     }
     numbers = fetch(dict(zip(STATS, stats, strict=True)) | norms)
-    if is_finite(numbers):
+    if all(map(math.isfinite, numbers.values())):
         learner.scaler.step(learner.optimizer)
     learner.scaler.update()
     learner.optimizer.zero_grad()
     return numbers, ratios
-
-
-def is_finite(stats: dict[str, float]) -> bool:
-    return all(map(math.isfinite, stats.values()))
 
 
 def optimise(
@@ -579,37 +500,7 @@ def optimise(
             history.append(stats)
         if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
             break
-    return history, gather_columns(ratios)  # ddp
-
-
-def loss_metrics(history: list[dict[str, float]]) -> dict[str, float]:
-    """Means over the gradient steps, with each head's entropy also as a share of its maximum."""
-    metrics = {tag: sum(stats[tag] for stats in history) / len(history) for tag in history[0]}
-    metrics["losses/entropy"] = sum(metrics[f"losses/head_entropy/{head}"] for head in HEADS)
-    for head in HEADS:
-        if (most := metrics.pop(f"losses/max_entropy/{head}")) > 0:
-            metrics[f"losses/entropy_share/{head}"] = metrics[f"losses/head_entropy/{head}"] / most
-    return metrics
-
-
-def health_metrics(rollout: Rollout, advantages: Tensor, ratios: Tensor) -> dict[str, float]:
-    """What the alerts watch."""
-    advantage_mean, advantage_std = mean_and_std(advantages)
-    health = {
-        "advantage_mean": advantage_mean,
-        "advantage_std": advantage_std,
-        "return_std": mean_and_std(advantages + rollout.values)[1],
-        "value_std": mean_and_std(rollout.values)[1],
-        "ratio_max": ratios.max(),
-        "ratio_max_step": ratios.argmax() // ratios.shape[1],
-        "ratio_max_env": ratios.argmax() % ratios.shape[1],
-    }
-    if len(rollout.memory):
-        health["lstm_saturation"] = (rollout.memory[:, 0].abs() > 0.99).float().mean()
-        health["lstm_cell_rms"] = rollout.memory[:, -1].square().mean().sqrt()  # of a GRU, its only state
-    metrics = {f"health/{name}": value for name, value in fetch(health).items()}
-    unexplained = metrics["health/advantage_std"] / max(metrics["health/return_std"], 1e-8)
-    return metrics | {"losses/explained_variance": 1 - unexplained * unexplained}
+    return history, ratios
 
 
 def adapt_entropy(gains: Tensor, metrics: dict[str, float], target: float) -> None:
@@ -619,30 +510,27 @@ def adapt_entropy(gains: Tensor, metrics: dict[str, float], target: float) -> No
             gains[i] = (gains[i] * math.exp(target - share)).clamp(0.01, 100)
 
 
-def train(args: Args, envs: VectorEnv, run: Run, curve: LearningCurve | None = None) -> Agent:
+def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
     """PPO on any `VectorEnv`."""
     device = args.machine.device
-    steps = args.rollout_steps
     batch_size = args.num_envs * args.rollout_steps
+    num_updates = args.total_timesteps // batch_size
+    total_steps = num_updates * batch_size
+
     torch.manual_seed(derive_seed(args.seed))
-    agent = make_agent(args, envs.spec)
+    agent = Agent(envs.spec, args.hidden_size, 0 if args.feed_forward else args.lstm_layers, args.checkpoint_lstm)
     if args.init_from and not run.checkpoint:
-        load_agent(agent, load_checkpoint(args.init_from), partial=True)
+        start_from(agent, args.init_from)
         if args.obs_momentum == 1:
             agent.normalizer.settle()
     learner = Learner(args, agent.to(device))
-    if run.checkpoint:
-        learner.resume(run.checkpoint)
-    rollout = Rollout(agent, envs.reset(run.step).apply(lambda x: x.to(device)), steps)
+    run.restore(agent, learner.saved_parts)
+    rollout = Rollout(agent, envs.reset(run.step).apply(lambda x: x.to(device)), args.rollout_steps)
+    greedy = AgentController(Agent, agent, observe)
+    run.follow(greedy, run.step // batch_size, total_steps)
 
-    num_updates = args.total_timesteps // batch_size
-    total_steps = num_updates * batch_size
-    greedy = AgentController(Agent, saved_agent(agent), observe)  # it shares the agent's weights
-    if curve:
-        curve.follow(greedy, run.step // batch_size, total_steps)
     skipped_in_a_row = 0
     for update in range(run.step // batch_size, num_updates):
-        began = time.perf_counter()
         remaining = 1 - update / num_updates
         warmup = min(1.0, (update + 1) / (args.warmup_updates + 1))
         lr = args.learning_rate * warmup * (remaining if args.anneal_lr else 1.0)
@@ -653,9 +541,9 @@ def train(args: Args, envs: VectorEnv, run: Run, curve: LearningCurve | None = N
 
         # Randomness follows from the seed and the update's number, so a resumed run needs no generator state.
         generator = torch.Generator().manual_seed(derive_seed(args.seed, update))
-        noise = gumbel_noise(steps, args.num_envs, rollout.raw.legal, generator)
+        noise = gumbel_noise(args.rollout_steps, args.num_envs, rollout.raw.legal, generator)
         noise = noise.chunk(world_size(), 1)[rank()]  # ddp
-        env_seconds = collect(args, agent, envs, rollout, noise, run)
+        collect(args, agent, envs, rollout, noise, run)
         if not args.critic:
             rollout.values.zero_()
             rollout.next_values.zero_()
@@ -665,63 +553,31 @@ def train(args: Args, envs: VectorEnv, run: Run, curve: LearningCurve | None = N
             variety = args.variety_coef * ent_decay**2  # it ends early, and leaves time to settle on the best
             history, ratios = optimise(args, learner, rollout, advantages, ent_coefs.to(device), generator, variety)
 
-        good = list(filter(is_finite, history))
-        learner.skipped_steps += len(history) - len(good)
-        metrics = loss_metrics(good or history) | health_metrics(rollout, advantages, ratios)
-        if not args.critic:
-            del metrics["health/value_std"], metrics["losses/explained_variance"]
-        if args.ent_target is not None and good:
-            adapt_entropy(learner.ent_gains, metrics, args.ent_target * ent_decay)
+        metrics = ppo_metrics(history, rollout, advantages, ratios) | {"charts/learning_rate": lr}
         metrics |= {f"charts/ent_coef/{head}": float(coef) for head, coef in zip(HEADS, ent_coefs, strict=True)}
-        metrics |= {
-            "charts/learning_rate": lr,
-            "charts/gradient_steps": len(history),
-            "charts/learner_time_share": 1 - env_seconds / (time.perf_counter() - began),
-            "health/skipped_steps": learner.skipped_steps,
-        }
-        if curve:
-            curve.follow(greedy, update + 1, total_steps)
+        run.follow(greedy, update + 1, total_steps)
         run.log(metrics, total_steps, {"advantages": advantages, "values": rollout.values, "ratios": ratios})
-        skipped_in_a_row = 0 if good else skipped_in_a_row + 1
+        skipped_in_a_row = skipped_in_a_row + 1 if metrics["health/skipped_steps"] == len(history) else 0
         if skipped_in_a_row >= args.max_skipped_updates:
-            raise RunFailure(f"{skipped_in_a_row} updates in a row had non-finite gradients (--max-skipped-updates)")
-        if good:
-            run.save(learner.checkpoint())
+            raise RunFailure(f"{skipped_in_a_row} updates in a row had non-finite gradients")
+        if not skipped_in_a_row:
+            if args.ent_target is not None:
+                adapt_entropy(learner.ent_gains, metrics, args.ent_target * ent_decay)
+            run.save_agent(agent, learner.saved_parts)
     return agent
 
 
 def load_controller(source: str | Path, sample: bool = False) -> AgentController:
-    """A checkpoint, a run folder or a pretrained controller's name, as a controller for `Grower`."""
-    return AgentController(Agent, load_checkpoint(source, needs="agent"), observe, sample)
+    """A checkpoint or a run folder of this script's `Agent`, as a controller for `Grower`."""
+    return AgentController(Agent, source, observe, sample)
 
 
 @joined  # ddp
-def main(args: Args, blueprints: Blueprints = BLUEPRINTS, reward: Reward | None = None, script: str = __file__) -> None:
+def main(
+    args: Args, blueprints: Blueprints | None = None, reward: Reward | None = None, script: str = __file__
+) -> None:
     """A caller with its own blueprints or reward passes its `__file__`, so that its runs are named and kept apart."""
-    if reward and args.rewards != RewardConfig():
-        raise UserError("this script has its own reward, so --reward-mode and its amounts would have no effect")
-
-    own_table = blueprints is not BLUEPRINTS or getattr(args.make_task(), "blueprints", BLUEPRINTS) is not BLUEPRINTS
-    if not own_table and (source := args.eval_only or args.init_from):
-        blueprints = load_controller(args.eval_only or resumed_checkpoint(args) or source).blueprint_table
-
-    def vet(state: State) -> None:
-        if args.eval_only:
-            load_controller(args.eval_only).act([state], None)
-        elif args.init_from and not resumed_folder(args):
-            agent = make_agent(args, growth_spec(state, observe))
-            load_agent(agent, load_checkpoint(args.init_from, needs="agent"), partial=True)
-
-    with experiment(args, script, blueprints, vet) as (run, pool):
-        if args.eval_only:
-            controller = load_controller(args.eval_only, args.eval_sampled)
-        else:
-            reward = reward or charging_thrift(make_reward(args.rewards, args.gamma), args.rewards.reward_scale)
-            envs = GrowthEnvs(pool, args.seed, args.num_envs, args.group_size, observe, reward)
-            agent = train(args, envs, run, LearningCurve(run, pool))
-            controller = AgentController(Agent, saved_agent(agent.cpu()), observe, args.eval_sampled)
-        record(controller, args.recorder, run, pool)
-        evaluate(controller, run, pool, flat_line_until=args.total_timesteps if args.eval_only else 0)
+    train_and_evaluate(args, script, Agent, train, observe, blueprints, reward)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from esper_core import Controller, cnn_host
+from esper_harness import load_controller
 from esper_harness.base import Machine, write_atomic
 from esper_harness.own_loop import Grower
 from esper_harness.runs import cli
@@ -25,7 +26,6 @@ from esper_harness.tasks import Natural
 from esper_harness.tasks.builtin import rate_share
 from esper_harness.tasks.data.shapes import CLASSES, draw_shapes
 from esper_harness.tasks.settings import check_numbers, check_writable
-from ppo_lstm_factored import load_controller
 
 SIDE, BATCH_SIZE, TRAINING_SIZE, VALIDATION_SIZE = 14, 32, 4096, 512
 PRETRAINING_STEPS, RATE, STEPS = 384, 0.01, 192

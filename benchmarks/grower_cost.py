@@ -7,7 +7,7 @@ python benchmarks/grower_cost.py --model gpt2 --frozen --large --amp --steps 500
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import peft
@@ -18,12 +18,13 @@ from torch import nn
 
 import esper_core as core
 from esper_core import WAIT, Action, Op, State
+from esper_harness import Everywhere
 from esper_harness.base import Machine, RunFailure
 from esper_harness.growth import IDENTITY_BLUEPRINTS
-from esper_harness.growth.host_calls import call_host, cross_entropy, unpack
+from esper_harness.growth.batches import unpack
+from esper_harness.growth.host_calls import call_host, cross_entropy
 from esper_harness.own_loop import Grower
 from esper_harness.runs import cli
-from heuristic_baseline import Everywhere
 
 SAMPLES = 4096  # of each split
 LORA_RANK = 4
@@ -38,7 +39,7 @@ class Args:
 
     model: Literal["resnet18", "gpt2"] = "resnet18"
     """torchvision's, on 32x32 images in batches of 32; or 4 blocks of width 128, on batches of 16 x 32 tokens"""
-    large: bool = field(default=False, kw_only=True)
+    large: bool = False
     """for a GPU: 224x224 images in batches of 128; or all of GPT-2, on batches of 16 x 512 tokens"""
     frozen: bool = False
     """train only the last layer, with the rest in eval mode; it also times the fixed plan beside LoRA"""
@@ -46,7 +47,7 @@ class Args:
     """optimiser steps in each loop"""
     cuda: bool = True
     """use the GPU if there is one"""
-    amp: bool = field(default=False, kw_only=True)
+    amp: bool = False
     """every loop runs in bf16"""
 
 

@@ -31,6 +31,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from esper_core import UserError, count_params, random_stream
+from esper_harness import Everywhere, load_controller
 from esper_harness.base import Machine, estimate, write_atomic
 from esper_harness.base.checkpoint import find_checkpoint
 from esper_harness.base.files import digest
@@ -42,8 +43,7 @@ from esper_harness.own_loop import Grower
 from esper_harness.runs import cli
 from esper_harness.tasks.builtin import nearest, rate_share
 from esper_harness.tasks.settings import check_writable
-from heuristic_baseline import Everywhere, Recipes
-from ppo_lstm_factored import load_controller
+from heuristic_baseline import Recipes
 
 RowName = Literal["resnet-cifar10", "resnet-fashion", "distilgpt2", "vit", "resnet-tuned", "mlp", "cnn", "diabetes"]
 LORA_RANK = 4

@@ -22,7 +22,6 @@ from esper_core import UserError
 from esper_harness.base import RunFailure, load_checkpoint, write_atomic
 from esper_harness.base.checkpoint import save_checkpoint
 from esper_harness.base.stats import Estimate
-from esper_harness.episodes.policy import AGENT_KEYS
 from esper_harness.runs import cli, read_rows
 from esper_harness.runs.evaluation import CONTROLS
 
@@ -173,7 +172,8 @@ def publish(name: str, study: Study, folder: Path) -> None:
 
 def ship(name: str, folder: Path) -> None:
     for shipped, run in SHIPPED.get(name, {}).items():
-        controller = {key: value for key, value in load_checkpoint(folder / run).items() if key in AGENT_KEYS}
+        saved = load_checkpoint(folder / run)
+        controller = {key: saved[key] for key in ("agent", "network", "features", "blueprints", "seed_set")}
         save_checkpoint(ROOT / f"pretrained/{shipped}.pt", controller)
 
 

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from matplotlib.figure import Figure
 
 from esper_core import WAIT, Action, Controller, Episode, Op, Prices, State
+from esper_harness import load_controller
 from esper_harness.base import estimate, write_atomic
 from esper_harness.base.checkpoint import find_checkpoint
 from esper_harness.base.files import digest
@@ -22,7 +23,6 @@ from esper_harness.runs import cli
 from esper_harness.runs.plots import png
 from esper_harness.runs.prepare import prepare
 from esper_harness.tasks import Experiment, task_id
-from ppo_lstm_factored import load_controller
 
 TASKS_AT_ONCE = 48
 Played = dict[str, Any]

@@ -9,10 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from esper_harness import LightningGrower
-from heuristic_baseline import Everywhere
-
-GrowthCallback = LightningGrower  # programs import it from here under this name
+from esper_harness import Everywhere, LightningGrower
 
 
 class Regressor(lightning.LightningModule):

@@ -1,4 +1,4 @@
-"""Grow a model inside your own training loop. The five marked lines are all that Esper adds.
+"""Grow a model inside your own training loop. The four marked lines are all that Esper adds.
 
 python examples/own_loop.py
 """
@@ -6,10 +6,10 @@ python examples/own_loop.py
 import torch
 import torch.nn.functional as F
 from custom_host import build
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from esper_harness import Grower  # 1
-from ppo_lstm_factored import load_controller  # 2
 
 
 def gratings(count: int) -> TensorDataset:
@@ -24,20 +24,21 @@ def gratings(count: int) -> TensorDataset:
 def main() -> None:
     torch.manual_seed(0)
     train_loader, val_loader = DataLoader(gratings(640), 64, shuffle=True), DataLoader(gratings(256), 256)
-    model = build(num_classes=10)
+    model = build(num_classes=10).requires_grad_(False)
+    model.classifier = nn.Linear(24, 10)  # a new head, on a frozen CNN
     epochs = 16
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
-    grower = Grower(model, optimizer, val_loader, epochs, load_controller("fashion-mnist"))  # 3
+    grower = Grower(model, optimizer, val_loader, epochs, controller="general")  # 2
     for _ in range(epochs):
         for x, y in train_loader:
             loss = F.cross_entropy(model(x + 0.1 * torch.randn_like(x)), y, label_smoothing=0.05)
             optimizer.zero_grad()
             loss.backward()
-            grower.step(loss)  # 4
+            grower.step(loss)  # 3
             optimizer.step()
         schedule.step()
-        state = grower.end_epoch()  # 5
+        state = grower.end_epoch()  # 4
         print(f"epoch {state.epoch}: {state.val_accuracy:.1f}%, seeds {[slot.blueprint for slot in state.slots]}")
 
 

@@ -9,10 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
-from esper_harness import GrowerCallback, load_grown
-from heuristic_baseline import Everywhere
-
-GrowthCallback = GrowerCallback  # programs import it from here under this name
+from esper_harness import Everywhere, GrowerCallback, load_grown
 
 
 def counting(samples: int) -> list[dict[str, Tensor]]:

@@ -21,17 +21,18 @@ import esper_core as core
 import ppo_lstm_factored as ppo
 from esper_core import Action, Blueprint, Op, Rules
 from esper_harness.base.checkpoint import load_checkpoint
+from esper_harness.controllers.encoding import encode, growth_spec
+from esper_harness.controllers.saved_agents import gumbel_noise
 from esper_harness.episodes.episode_log import Finished
-from esper_harness.episodes.policy import gumbel_noise
-from esper_harness.episodes.vector import Step, encode, flat_obs, flat_spec, growth_spec
+from esper_harness.episodes.vector import Step, flat_obs, flat_spec
 from esper_harness.growth.host_calls import cross_entropy
 from esper_harness.growth.observe_blended import observe
 from esper_harness.own_loop.grower import Grower
-from esper_harness.runs.command_line import cli, parse
+from esper_harness.runs import command_line
 from esper_harness.runs.prepare import prepare
 from esper_harness.runs.run import Run
 from esper_harness.tasks.environment import Environment
-from esper_harness.tasks.settings import Experiment
+from esper_harness.tasks.settings import Experiment, flatten, unflatten
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"
@@ -45,6 +46,19 @@ TINY_PPO = "--group-size 2 --total-timesteps 32 --update-epochs 2 --num-minibatc
 def words(*flags):
     """Strings are split at spaces, and paths are kept whole. A later flag overrides an earlier one."""
     return [word for flag in flags for word in (flag.split() if isinstance(flag, str) else [str(flag)])]
+
+
+def take_settings(kind, arguments):
+    """Tests write a setting that has no flag as `name=value`. It returns the flags, and the settings."""
+    known = flatten(kind())
+    pairs = [word.split("=") for word in arguments if "=" in word and word.split("=")[0] in known]
+    flags = [word for word in arguments if word.split("=") not in pairs]
+    return flags, {name: json.loads(value) for name, value in pairs}
+
+
+def parse(kind, arguments):
+    flags, settings = take_settings(kind, arguments)
+    return unflatten(command_line.parse(kind, flags), settings)
 
 
 def backdate_event_files():
@@ -61,7 +75,8 @@ def run(script, *flags, tiny=True):
     defaults += ["--num-workers 0"] * hasattr(script.Args(), "num_workers")
     if "--resume" in words(*flags):
         backdate_event_files()
-    cli(script.Args, script.main, words(*defaults, *flags))
+    flags, settings = take_settings(script.Args, words(*defaults, *flags))
+    command_line.cli(script.Args, lambda args: script.main(unflatten(args, settings) if settings else args), flags)
 
 
 def start(*arguments, env=None, cold=False, fork_workers=True):
@@ -124,7 +139,7 @@ def same(a, b):
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
 
 
-def environment(*flags, blueprints=core.BLUEPRINTS):
+def environment(*flags, blueprints=None):
     return Environment(prepare(parse(Experiment, words(TINY, *flags)), blueprints))
 
 

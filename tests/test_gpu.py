@@ -23,9 +23,8 @@ import ppo_lstm_factored as ppo
 import ppo_lstm_factored_ddp as ddp
 from esper_core import WAIT
 from esper_harness.base.machine import Machine
-from esper_harness.growth.generations import KNOWN_BLUEPRINTS
 from esper_harness.growth.host_calls import cross_entropy
-from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
+from esper_harness.growth.seed_sets import IDENTITY_BLUEPRINTS, KNOWN_BLUEPRINTS
 from esper_harness.own_loop.grower import Grower
 from esper_harness.own_loop.loading import load_grown
 
@@ -71,7 +70,7 @@ def test_the_stand_in_notices_a_missing_move(stand_in, monkeypatch):
     with pytest.raises(RuntimeError, match="same device"):
         nn.Linear(2, 2).to("cuda")(torch.ones(1, 2))
     loop = Loop(torch.device("cuda"))
-    monkeypatch.setattr("esper_harness.growth.host_calls.to_device", lambda batch, device: batch)
+    monkeypatch.setattr("esper_harness.growth.batches.to_device", lambda batch, device: batch)
     with pytest.raises(RuntimeError, match="same device"):
         loop.epoch()
 
@@ -202,7 +201,7 @@ class Loop:
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", KNOWN_BLUEPRINTS)
+@pytest.mark.parametrize("name", [name for name in KNOWN_BLUEPRINTS if not name.endswith("_onward")])
 def test_every_seed_learns_in_a_users_loop(device, name, dtype, request):
     if dtype is not None:
         request.getfixturevalue("no_stand_in")

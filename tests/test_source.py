@@ -1,15 +1,15 @@
 """Properties of the code itself."""
 
 import ast
+import graphlib
 import importlib
 import inspect
 import tomllib
 from dataclasses import is_dataclass
+from pathlib import Path
 
 import pytest
 from helpers import ROOT
-
-from esper_harness import released
 
 SCRIPTS = sorted(file.stem for file in ROOT.glob("*.py") if file.stem != "esper_core")
 HARNESS = sorted(
@@ -18,9 +18,8 @@ HARNESS = sorted(
 )
 
 
-@pytest.mark.parametrize("script", ["bc_factored", "branching_factored", "iql_factored"])
-def test_each_learner_has_the_same_agent(script):
-    ours, theirs = importlib.import_module("ppo_lstm_factored"), importlib.import_module(script)
+def test_the_ppo_script_has_the_same_agent_as_the_harness():
+    ours, theirs = map(importlib.import_module, ("ppo_lstm_factored", "esper_harness.controllers.agent"))
     assert theirs.MASKED_LOGIT == ours.MASKED_LOGIT
     for name in ("layer", "pick", "pool_slots", "Choice", "choose", "Output", "Agent"):
         assert inspect.getsource(getattr(theirs, name)) == inspect.getsource(getattr(ours, name))
@@ -37,7 +36,7 @@ NO_PUBLIC_WAY = {
 @pytest.mark.parametrize("name", ["esper_core", *SCRIPTS, *HARNESS])
 def test_a_module_has_no_mutable_state_no_private_torch_and_imports_no_script(name):
     module = importlib.import_module(name)
-    assert all(hasattr(module, public) for public in module.__all__)
+    assert all(hasattr(module, public) for public in getattr(module, "__all__", ()))
     for key, value in vars(module).items():
         assert key.startswith("__") or not isinstance(value, list | dict | set), key
         if inspect.isclass(value) and is_dataclass(value):
@@ -52,10 +51,7 @@ def test_a_module_has_no_mutable_state_no_private_torch_and_imports_no_script(na
                 assert "._" not in imported and imported.split(".")[0] not in SCRIPTS
 
 
-FOLDERS = ["base", "growth", "own_loop", "tasks", "episodes", "runs"]  # from the bottom up
-OLD_PATHS = {f"esper_harness.{name}" for name in released.MOVED_MODULES} | {
-    f"esper_core.{name}" for name in released.LEFT_THE_CORE
-}
+FOLDERS = ["base", "growth", "controllers", "own_loop", "tasks", "episodes", "runs"]  # from the bottom up
 
 
 def imports(file):
@@ -77,19 +73,18 @@ def test_a_folder_imports_only_from_those_below_it(folder):
     assert folder in used and used <= set(FOLDERS[: FOLDERS.index(folder) + 1])
 
 
-def test_the_harness_is_those_folders_and_the_core_reaches_into_it_only_for_released_names():
-    found = {path.name for path in ROOT.glob("esper_harness/[a-z]*")}
-    assert found == {*FOLDERS, "released.py"}
-    reached = {name for name in imports(ROOT / "esper_core.py") if name.startswith("esper")}
-    assert reached == {"esper_harness.released", "esper_harness.growth.GrownModel"}  # the second for type checkers
+def test_the_harness_is_those_folders_and_the_core_imports_none_of_it():
+    assert {path.name for path in ROOT.glob("esper_harness/[a-z]*")} == {*FOLDERS, "grower.py", "identity.py"}
+    assert not {name for name in imports(ROOT / "esper_core.py") if name.startswith("esper")}
 
 
-def test_only_the_tests_of_the_releases_use_released_paths():
-    files = [
-        file for top in ("esper_harness", "benchmarks", "examples", "tests") for file in ROOT.glob(f"{top}/**/*.py")
-    ]
-    for file in (file for file in [*files, *ROOT.glob("*.py")] if file.parent.name != "releases"):
-        assert not OLD_PATHS & {".".join(name.split(".")[:2]) for name in imports(file)}, file
+def test_nothing_imports_in_a_circle():
+    def modules_used_by(name):
+        names = imports(Path(importlib.import_module(name).__file__))
+        return {used if used in HARNESS else used.rpartition(".")[0] for used in names} & set(HARNESS)
+
+    order = graphlib.TopologicalSorter({name: modules_used_by(name) for name in HARNESS}).static_order()
+    assert sorted(order) == HARNESS
 
 
 def test_the_wheel_lists_every_folder():
@@ -104,9 +99,9 @@ TEMPLATES = [*ROOT.glob("*_factored*.py"), ROOT / "heuristic_baseline.py", ROOT 
 @pytest.mark.parametrize("file", sorted([*TEMPLATES, *ROOT.glob("examples/*.py")]), ids=lambda file: file.name)
 def test_a_file_that_users_copy_imports_only_public_names(file):
     for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.module in ("esper_core", *SCRIPTS, *HARNESS):
+        if isinstance(node, ast.ImportFrom) and node.module in ("esper_core", *HARNESS):
             module = importlib.import_module(node.module)
-            assert {alias.name for alias in node.names} <= {*module.__all__, *getattr(module, "FRONT_DOOR", ())}
+            assert {alias.name for alias in node.names} <= {*module.__all__, "GrowerCallback", "LightningGrower"}
 
 
 def test_the_pretrained_controllers_are_small():

@@ -6,7 +6,6 @@ import io
 import json
 import pickle
 import zipfile
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,10 @@ import torch
 
 from esper_core import UserError
 from esper_harness.base.files import write_atomic
-
-__all__ = ["load_checkpoint", "load_state_dicts", "read_json", "state_dicts"]
+from esper_harness.base.old_files import upgrade_checkpoint
 
 Checkpoint = dict[str, Any]
-# MIGRATIONS[n - 1] turns version n into n + 1, so adding one raises the version.
-MIGRATIONS: tuple[Callable[[Checkpoint], Checkpoint], ...] = ()
+CHECKPOINT_VERSION = 2
 ZIP_END = b"PK\x05\x06"
 ZIP_END_BYTES = 22
 CHECKSUM_BYTES = 64
@@ -39,7 +36,7 @@ def on_cpu(value: Any) -> Any:
 
 def save_checkpoint(path: Path, content: Checkpoint) -> None:
     buffer = io.BytesIO()
-    torch.save(on_cpu(content) | {"format_version": len(MIGRATIONS) + 1}, buffer)
+    torch.save(on_cpu(content) | {"format_version": CHECKPOINT_VERSION}, buffer)
     # The checksum is the zip archive's comment, whose length is the archive's last field. `torch.load` ignores it.
     body = buffer.getvalue()[:-2] + CHECKSUM_BYTES.to_bytes(2, "little")
     write_atomic(path, body + hashlib.sha256(body).hexdigest().encode())
@@ -71,16 +68,6 @@ def read_json(path: Path, newest: int) -> dict[str, Any]:
     return content
 
 
-def state_dicts(parts: Mapping[str, Any]) -> Checkpoint:
-    return {name: part.state_dict() for name, part in parts.items()}
-
-
-def load_state_dicts(parts: Mapping[str, Any], checkpoint: Checkpoint) -> None:
-    for name, part in parts.items():
-        if checkpoint[name]:  # a scaler that was off saved nothing
-            part.load_state_dict(checkpoint[name])
-
-
 def find_checkpoint(name: str | Path) -> Path:
     """A file, a run folder, or a pretrained controller's name."""
     path = Path(name)
@@ -108,8 +95,7 @@ def load_checkpoint(name: str | Path, needs: str | None = None) -> Checkpoint:
     except (RuntimeError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
         raise UserError(f"{path} is damaged, or is not a checkpoint: {str(error).splitlines()[0]}") from error
     version = content.get("format_version") if isinstance(content, dict) else None
-    for migrate in MIGRATIONS[check_version(path, version, len(MIGRATIONS) + 1) - 1 :]:
-        content = migrate(content)
+    check_version(path, version, CHECKPOINT_VERSION)
     if needs and needs not in content:
         raise UserError(f"{path} holds no {needs}")
-    return content | {"path": str(path)}
+    return upgrade_checkpoint(content) | {"path": str(path)}

@@ -2,8 +2,6 @@
 
 import traceback
 
-__all__ = ["RunFailure"]
-
 
 class RunFailure(Exception):
     """The run cannot go on. The message names the cause; scripts exit with status 1 and keep the last checkpoint."""

@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-__all__ = ["write_atomic"]
-
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:

@@ -12,8 +12,6 @@ import torch
 
 from esper_core import UserError
 
-__all__ = ["Machine", "fetch"]
-
 Compiled = TypeVar("Compiled", bound=Callable[..., Any])
 
 
@@ -51,16 +49,6 @@ class Machine:
         on_gpu = self.device.type == "cuda"
         if self.amp and self.amp_dtype == "bf16" and on_gpu and not torch.cuda.is_bf16_supported(False):
             raise UserError("--amp: this GPU has no bf16; add --amp-dtype fp16")
-
-    def idle_flags(self) -> Iterator[tuple[str, str]]:
-        if not self.amp:
-            yield "amp_dtype", "without --amp"
-        if not self.compile:
-            yield "compile_backend", "without --compile"
-        if self.device.type == "cpu":
-            yield "torch_deterministic", "on the CPU"
-            if self.cuda:
-                yield "cuda", "here, where torch finds no GPU"
 
     def claim_process(self) -> None:
         """One thread, so that results do not depend on the number of cores; more cores run more processes."""

@@ -15,8 +15,6 @@ import torch.distributed as dist
 
 from esper_harness.base.errors import RunFailure
 
-__all__ = ["gather_columns", "joined", "rank", "world_size"]
-
 T = TypeVar("T")
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's microseconds of CPU time, or "max"; and their period
 LOST_CONTACT = re.compile(
@@ -72,6 +70,8 @@ def broadcast(value: T) -> T:
 
 def gather_columns(x: torch.Tensor) -> torch.Tensor:
     """[steps, this rank's environments] -> [steps, all environments]"""
+    if world_size() == 1:
+        return x
     parts = [torch.empty_like(x) for _ in range(world_size())]
     dist.all_gather(parts, x)
     return torch.cat(parts, 1)

@@ -6,8 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-__all__ = ["estimate"]
-
 RESAMPLES = 4000
 SURE_ERRORS = 2.8  # a true difference of this many standard errors shows at the 95% level four times in five
 

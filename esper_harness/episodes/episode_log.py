@@ -7,8 +7,6 @@ from typing import Any
 
 from esper_core import Episode, is_hacking, is_ransomware
 
-__all__: list[str] = []
-
 COUNTED_EVENTS = (("germinated", "germinations"), ("culled", "culls"), ("fossilized", "fossils"))
 CURVE_TAG = "eval/score"
 # Section, chart, and a pattern for the chart's tags.

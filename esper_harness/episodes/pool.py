@@ -20,8 +20,6 @@ from esper_harness.episodes import twins
 from esper_harness.tasks.environment import Environment, Setup
 from esper_harness.tasks.task import task_id
 
-__all__ = ["Episode", "Pool"]
-
 MAX_GPU_WORKERS = 4  # each has a CUDA context and a copy of the data
 GPU_STREAMS = 2  # in each worker. The allocator keeps a step's worth of memory for every stream
 Jobs = dict[int, Any]  # environment number -> its argument

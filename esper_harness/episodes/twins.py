@@ -14,12 +14,11 @@ import torch
 import esper_core as core
 from esper_core import WAIT, Usage
 from esper_harness.base.files import cache_folder, digest, write_atomic
-from esper_harness.growth.host_calls import call_host, muting, unpack
+from esper_harness.growth.batches import unpack
+from esper_harness.growth.host_calls import call_host, muting
 from esper_harness.growth.metrics import Tallies
 from esper_harness.growth.whole_set import NeedsMoreRoom
 from esper_harness.tasks.environment import Environment, Setup
-
-__all__: list[str] = []
 
 
 class Outcome(NamedTuple):

@@ -1,67 +1,21 @@
 """The vector environment that `train` sees, as a protocol, and growth behind it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from esper_core import BLENDS, HEADS_USED, SHAPING_COMPONENTS, Action, Episode, Op, Reward, State, UserError
+from esper_core import SHAPING_COMPONENTS, Episode, Reward
 from esper_harness.base.ranks import rank, world_size
+from esper_harness.controllers.encoding import Obs, Odds, Spec, encode, explained, growth_spec
+from esper_harness.controllers.saved_agents import action_odds
 from esper_harness.episodes.episode_log import Finished, summarise
 from esper_harness.episodes.pool import Pool
 from esper_harness.growth.features import Observe
-from esper_harness.growth.generations import BLENDED, generation_in
 from esper_harness.tasks.task import task_id
-
-__all__ = [
-    "HEADS",
-    "PADDING",
-    "Finished",
-    "GrowthEnvs",
-    "Obs",
-    "Spec",
-    "Step",
-    "VectorEnv",
-    "encode",
-    "flat_obs",
-    "flat_spec",
-    "growth_spec",
-]
-
-HEADS = ("op", "slot", "blueprint", "blend")
-PADDING = -99.0  # every feature of a slot, or its options, that a host does not have; also after normalising
-Odds = dict[Action, float]  # the probability of each legal action
-
-
-class Obs(NamedTuple):
-    """Leading axes are [envs] from an environment, and [steps, envs] for an agent."""
-
-    scalars: Tensor  # [..., features]
-    slots: Tensor  # [..., slots, features]
-    options: Tensor  # [..., slots, blueprints, features]
-    legal: Tensor  # [..., ops, slots, blueprints, blends]; a head that an op does not use has only index 0
-
-    def apply(self, function: Callable[[Tensor], Tensor]) -> "Obs":
-        return Obs(*map(function, self))
-
-
-@dataclass(frozen=True, slots=True)
-class Spec:
-    """What an agent's weights depend on. The number of slots is not part of it."""
-
-    features: tuple[tuple[str, ...], ...]  # the names in `Obs.scalars`, `Obs.slots` and `Obs.options`
-    blueprints: tuple[str, ...]
-    blends: int = len(BLENDS)
-    heads_used: tuple[tuple[bool, ...], ...] = HEADS_USED  # [ops][heads]
-    op_prior: tuple[float, ...] = BLENDED.op_prior
-
-    @property
-    def sizes(self) -> list[int]:
-        return [len(names) for names in self.features]
 
 
 @dataclass(slots=True)
@@ -88,7 +42,9 @@ class VectorEnv(Protocol):
 def flat_spec(features: int, actions: int) -> Spec:
     """For an outside problem with a flat observation and one discrete action, which becomes the op."""
     names = tuple(f"x{i}" for i in range(features))
-    return Spec((names, ("none",), ("none",)), ("none",), 1, ((True, False, False, False),) * actions, (0.0,) * actions)
+    return Spec(
+        (names, ("none",), ("none",)), ("none",), "none", (0.0,) * actions, 1, ((True, False, False, False),) * actions
+    )
 
 
 def flat_obs(x: Tensor, actions: int) -> Obs:
@@ -96,64 +52,14 @@ def flat_obs(x: Tensor, actions: int) -> Obs:
     return Obs(x.float(), torch.zeros(len(x), 1, 1), torch.zeros(len(x), 1, 1, 1), legal)
 
 
-def growth_spec(state: State, observe: Observe) -> Spec:
-    seen = observe(state)
-    names = tuple(seen.scalars), tuple(seen.slots[0]), tuple(seen.options[0][0])
-    blueprints = tuple(blueprint.name for blueprint in state.blueprints)
-    return Spec(names, blueprints, op_prior=generation_in(state).op_prior)
-
-
-def encode(states: Sequence[State], observe: Observe, spec: Spec, slots: int = 0) -> Obs:
-    """With room for this many slots, or for the most that a state has."""
-    seen = [observe(state) for state in states]
-    groups = (
-        [f.scalars for f in seen],
-        [slot for f in seen for slot in f.slots],
-        [option for f in seen for slot in f.options for option in slot],
-    )
-    counts = np.array([len(state.slots) for state in states])
-    shape = len(states), max(slots, counts.max()), len(spec.blueprints)
-    present = np.arange(shape[1]) < counts[:, None]
-    tensors = []
-    for depth, (rows, names) in enumerate(zip(groups, spec.features, strict=True), 1):
-        if odd := next((row for row in rows if tuple(row) != names), None):
-            raise UserError(f"observe() must always give the same features in one order: {set(odd) ^ set(names)}")
-        array = np.array([value for row in rows for value in row.values()], np.float32).reshape(len(rows), -1)
-        if not np.isfinite(array).all():
-            raise UserError(f"observe() gave a non-finite {names[np.argwhere(~np.isfinite(array))[0, -1]]!r}")
-        if depth > 1:
-            padded = np.full((*shape[:depth], len(names)), PADDING, np.float32)
-            padded[present] = array.reshape(-1, *padded.shape[2:])
-            array = padded
-        tensors.append(torch.from_numpy(array))
-    legal = np.zeros((shape[0], len(Op), *shape[1:], len(BLENDS)), bool)
-    for mask, state in zip(legal, states, strict=True):
-        mask[tuple(zip(*state.legal, strict=True))] = True
-    return Obs(tensors[0], tensors[1], tensors[2], torch.from_numpy(legal))
-
-
-def action_in_words(action: Action, state: State) -> str:
-    if action.op == Op.WAIT:
-        return "wait"
-    place = state.places[action.slot].name
-    if action.op == Op.GERMINATE:
-        return f"plant {state.blueprints[action.blueprint].name} ({BLENDS[action.blend]}) in {place}"
-    return f"{Op(action.op).name.lower()} {place}"
-
-
-def explained(actions: Tensor, odds: Sequence[Odds], states: Sequence[State]) -> list[Action]:
-    """[envs, heads] as actions. Each that has odds gives its probability and its next-best choices as its reason."""
-    chosen = [Action(*row) for row in actions.tolist()]
-    for i, probabilities in enumerate(odds):
-        if probabilities:
-            others = sorted(probabilities.keys() - {chosen[i]}, key=lambda action: (-probabilities[action], action))
-            runners_up = ", ".join(f"{action_in_words(a, states[i])} {probabilities[a]:.2f}" for a in others[:2])
-            chosen[i] = chosen[i].because(f"probability {probabilities[chosen[i]]:.2f}; next best: {runners_up}")
-    return chosen
-
-
 def episode_rewards(episode: Episode, reward: Reward) -> list[dict[str, float]]:
     return [reward(*step) for step in zip(episode.states, episode.actions, episode.states[1:], strict=False)]
+
+
+def note_odds(envs: VectorEnv, agent: Any, obs: Obs, memory: Any, starts: Tensor, actions: Tensor) -> None:
+    """Before a step, so that the log of growth can say how likely each action was."""
+    if isinstance(envs, GrowthEnvs):
+        envs.odds = action_odds(agent, obs, memory, starts, actions)
 
 
 class GrowthEnvs:
@@ -170,7 +76,7 @@ class GrowthEnvs:
         self.first = rank() * self.num_envs
         self.spec = growth_spec(pool.sample_state, observe)
         self.slots = len(pool.setup.slots)
-        self.odds: Sequence[Odds] = ()  # a learner may set these before a step, to explain its actions in the log
+        self.odds: Sequence[Odds] = ()  # of the next step's actions
 
     def reset(self, steps_done: int) -> Obs:
         self.episodes_done = steps_done // self.pool.setup.epochs

@@ -19,11 +19,11 @@ from torch import Tensor, nn
 
 import esper_core as core
 from esper_core import SeedSlot
+from esper_harness.base.nested import all_tensors, map_tensors
+from esper_harness.growth.batches import has_rows, unpack
 from esper_harness.growth.flops import backward_only_to
 from esper_harness.growth.grown_model import GrownModel
-from esper_harness.growth.host_calls import all_tensors, call_host, has_rows, map_tensors, muting, unpack, without_cudnn
-
-__all__: list[str] = []
+from esper_harness.growth.host_calls import call_host, muting, without_cudnn
 
 MIN_ROWS = 32  # samples, or positions of them, that each mean needs
 MAX_BATCHES = 32
@@ -144,9 +144,9 @@ def mean_and_spread(sums: Tensor) -> tuple[Tensor, float]:
 
 
 def centre_seeds(
-    model: GrownModel, slots: Sequence[SeedSlot], batches: core.Batches, loss: core.LossFunction, group: Any
+    model: GrownModel, slots: Sequence[SeedSlot], batches: core.Batches, loss: core.LossFunction, ranks: Any
 ) -> None:
-    """Set each slot's `centre` and `scales`. The ranks of a process `group` pool their data."""
+    """Set each slot's `centre` and `scales`. The `ranks` of a process group pool their data."""
     with (
         torch.compiler.set_stance("force_eager"),
         core.evaluating(model),
@@ -155,9 +155,9 @@ def centre_seeds(
         without_cudnn(),
     ):
         sums = sample_moments(model, slots, batches, loss)
-    if group is not None:
+    if ranks is not None:
         pooled = torch.cat(sums, 1).to(model.device)
-        dist.all_reduce(pooled, group=group)
+        dist.all_reduce(pooled, group=ranks)
         sums = list(pooled.cpu().split([own.shape[1] for own in sums], 1))
     for slot, source, target in zip(slots, sums[::2], sums[1::2], strict=True):
         mean, source_spread = mean_and_spread(source)

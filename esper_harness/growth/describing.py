@@ -11,8 +11,7 @@ from esper_harness.growth.flops import FlopMeter
 from esper_harness.growth.grown_model import GrownModel, Seed
 from esper_harness.growth.measuring import Measurement
 from esper_harness.growth.progress import Progress
-
-__all__: list[str] = []
+from esper_harness.growth.seed_sets import SeedSet
 
 HISTORY_EPOCHS = 3
 TREND_EPOCHS = 2
@@ -51,7 +50,7 @@ class Offer(NamedTuple):
 @dataclass(slots=True)
 class Describer:
     model: GrownModel
-    blueprints: core.Blueprints
+    blueprints: SeedSet
     flops: FlopMeter
     prices: core.Prices
     epochs: int
@@ -78,6 +77,7 @@ class Describer:
             places=self.places(seen),
             blueprints=self.blueprint_states(progress, usage),
             legal=self.legal_actions(),
+            seed_set=self.blueprints.name,
             metric=self.metric_name,
             compute_rent_points=self.prices.compute_charge(usage),
             train_flops=progress.train_flops,
@@ -143,7 +143,6 @@ class Describer:
                 bypass=blueprint.bypass,
                 nonlinear=blueprint.nonlinear,
                 onward=name in self.model.onward,
-                branch=isinstance(blueprint, core.Branch),
             )
             states.append(state)
         return tuple(states)

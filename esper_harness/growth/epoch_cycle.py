@@ -19,10 +19,9 @@ from esper_harness.growth.host_calls import is_mostly_frozen, muting
 from esper_harness.growth.measuring import Measurement, Measurer, SlotMeasurement
 from esper_harness.growth.metrics import Objective
 from esper_harness.growth.progress import HOST, Progress
+from esper_harness.growth.seed_sets import SeedSet
 from esper_harness.growth.seed_training import SeedRate, SeedTrainer
 from esper_harness.growth.whole_set import WHY_NOT
-
-__all__: list[str] = []
 
 PLATEAU_POINTS = 0.5  # a smaller gain over the best metric so far lengthens the plateau
 STABLE_LOSS_FALL = 0.05  # the latch closes in the first epoch whose loss falls by less than this share
@@ -42,20 +41,20 @@ def root_mean_square(gradients: list[Tensor], count: int) -> Tensor:
     return nn.utils.get_total_norm(gradients).float() / math.sqrt(count)
 
 
-def for_these_slots(blueprints: core.Blueprints, slots: Sequence[SeedSlot]) -> core.Blueprints:
+def for_these_slots(blueprints: SeedSet, slots: Sequence[SeedSlot]) -> SeedSet:
     """Without the blended seeds of a family that no slot has."""
     families = tuple(f"{slot.site.place.family}." for slot in slots)
     kept = {name: b for name, b in blueprints.items() if isinstance(b, core.Branch) or name.startswith(families)}
     if not kept:
         raise UserError(f"no blueprint fits these slots; their names must start with one of {sorted(set(families))}")
-    return kept
+    return replace(blueprints, blueprints=kept)
 
 
 class Growth:
     """An epoch is `act`, `after_backward` for each pass and `update_seeds` for each step, then `end_epoch`.
 
-    It has no training loop: `Environment` drives it, or a user does through `Grower`. With a process `group`, the
-    ranks pool their measurements and their seeds' gradients.
+    It has no training loop: `Environment` drives it, or a user does through `Grower`. With a process group as `ranks`,
+    they pool their measurements and their seeds' gradients.
     """
 
     def __init__(
@@ -67,7 +66,7 @@ class Growth:
         *,
         example: core.Inputs,
         objective: Objective,
-        blueprints: core.Blueprints,
+        blueprints: SeedSet,
         prices: core.Prices,
         seed: int,
         seed_lr: SeedRate,
@@ -75,7 +74,7 @@ class Growth:
         has_rows: bool = False,  # whether a validation batch may be cut along its first axis
         governor: Governor | None = None,
         flop_counts: dict[Any, Any] | None = None,
-        group: Any = None,
+        ranks: Any = None,
         autocast: torch.dtype | None = None,
     ) -> None:
         self.model = model
@@ -89,9 +88,11 @@ class Growth:
         self.blueprints = for_these_slots(blueprints, model.slots)
 
         self.flops = FlopMeter(model, example, {} if flop_counts is None else flop_counts)
-        self.trainer = SeedTrainer(model.slots, optimizer, seed_lr, not is_mostly_frozen(model.host), group)
+        self.trainer = SeedTrainer(
+            model.slots, optimizer, seed_lr or blueprints.seed_lr, not is_mostly_frozen(model.host), ranks
+        )
         self.governor = governor or Governor(model)
-        self.measurer = Measurer(model, validation, objective, self.flops, self.governor, group, autocast)
+        self.measurer = Measurer(model, validation, objective, self.flops, self.governor, ranks, autocast)
         self.describer = Describer(model, self.blueprints, self.flops, prices, epochs, objective.name)
         self.starved: dict[SeedSlot, int] = {}  # new seeds, until their first gradient: the passes without one
         self.progress = Progress()
@@ -150,7 +151,7 @@ class Growth:
         if slots[0].branch:
             batches = cut_down(self.measurer.validation, slots) if self.has_rows else self.measurer.validation
             with self.measurer.precision():
-                centre_seeds(self.model, slots, batches, self.objective.loss, self.measurer.group)
+                centre_seeds(self.model, slots, batches, self.objective.loss, self.measurer.ranks)
         return slots
 
     def build_in(self, index: int, name: str, blend: str) -> None:

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from esper_core import State
 
-__all__ = ["Features"]
-
 
 @dataclass(slots=True)
 class Features:

@@ -8,8 +8,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-__all__: list[str] = []
-
 BETA_1, BETA_2, EPS, MOMENTUM = 0.9, 0.999, 1e-8, 0.9
 MOMENTS = MappingProxyType({"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)})  # as torch names them
 

@@ -16,20 +16,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.module_tracker import ModuleTracker
 
 import esper_core as core
-from esper_harness.growth.generations import KNOWN_BLUEPRINTS
+from esper_harness.base.nested import all_tensors, to_device
+from esper_harness.growth.batches import as_example
 from esper_harness.growth.grown_model import GrownModel, Seed
-from esper_harness.growth.host_calls import (
-    all_tensors,
-    as_example,
-    call_host,
-    inspecting,
-    output_part,
-    own_parameters,
-    to_device,
-    without_cudnn,
-)
-
-__all__: list[str] = []
+from esper_harness.growth.host_calls import call_host, inspecting, output_part, own_parameters, without_cudnn
+from esper_harness.growth.seed_sets import KNOWN_BLUEPRINTS
 
 SAMPLES = 2  # in a seed's counted pass
 

@@ -16,8 +16,6 @@ from esper_core import SeedSlot, Stage
 from esper_harness.growth.grown_model import GrownModel
 from esper_harness.growth.host_calls import own_modules
 
-__all__: list[str] = []
-
 HISTORY = 5  # epochs of validation losses
 LAST_PASSES = 3  # their median is the training loss at an epoch's end
 BLOW_UP = 20.0  # times the highest training loss that a good model has had. Tenfold jumps often pass by themselves
@@ -130,10 +128,12 @@ class Governor:
         self.excess = self.present_excess(pool) if is_unusual else 0.0
         trains_well = not self.excess > 1
         if self.losses:
-            first, last, highest = self.loss_levels(pool)
-            trains_well &= not (is_unusual and looks_wrong(last, first))
-            good = filter(math.isfinite, (highest, first, last) if trains_well else (highest,))
-            self.highest_loss = torch.tensor(max(good, default=math.nan))
+            if is_unusual:  # only then does it cost a device sync
+                began, ended, _ = self.loss_levels(pool)
+                trains_well &= not looks_wrong(ended, began)
+            first, last = self.first_and_last_loss()
+            for loss in (first, last) if trains_well else (first,) * self.restarted:
+                self.highest_loss = loss.where(loss.isfinite(), math.nan).fmax(self.highest_loss.to(loss))
             self.restarted = False
             self.losses = []
         self.doubtful = is_unusual and not (self.doubtful and trains_well)

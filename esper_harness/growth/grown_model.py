@@ -2,40 +2,29 @@
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+import esper_core as core
 from esper_core import (
-    BLUEPRINTS,
-    RECORD,
-    Batches,
     Blueprints,
     Inputs,
-    LossFunction,
     Onward,
     Rules,
     SeedSlot,
-    SlotState,
     Stage,
     UserError,
     count_params,
-    evaluating,
-    from_record,
     main_output,
-    random_stream,
-    to_record,
+    migrate_version_1,
 )
-from esper_harness.growth.generations import generation_of
-from esper_harness.growth.host_calls import call_host, cross_entropy, muting, own_parameters, slots_of, unpack
+from esper_harness.growth.host_calls import call_host, own_parameters, slots_of
+from esper_harness.growth.seed_sets import seed_set
 from esper_harness.growth.tracing import Call, probe, trace
-
-__all__ = ["GrownModel"]
 
 Group = tuple[SeedSlot, ...]  # in the order in which they run
 
@@ -66,7 +55,7 @@ def weight_beside(host: nn.Module, holder: str) -> Tensor:
     return next(weights, torch.empty(0))
 
 
-class GrownModel(nn.Module):
+class GrownModel(core.GrownModel):
     """Gives `host` its slots, and looks at them together. The seeds are the host's own: calling it runs them too.
 
     Slots that the host has already are replaced, and their seeds are carried over.
@@ -77,18 +66,19 @@ class GrownModel(nn.Module):
         host: nn.Module,
         slots: Sequence[str],
         example: Inputs,
-        blueprints: Blueprints = BLUEPRINTS,
+        blueprints: Blueprints | None = None,
         rules: Rules | None = None,
         *,
         calls: Sequence[Call] | None = None,  # the host's trace, if the caller has one
     ) -> None:
         super().__init__()
+        blueprints = seed_set(blueprints)
         self.host = host
         self.rules = rules or Rules()
         self.host_params = sum(p.numel() for p in own_parameters(host))
         grown = {slot.site.place.name: slot for slot in slots_of(host) if slot.seed is not None}
         names = [*slots, *(name for name in grown if name not in slots)]
-        sites = probe(host, names, example, calls or trace(host, example), generation_of(blueprints).pairs_slots)
+        sites = probe(host, names, example, calls or trace(host, example), blueprints.pairs_slots)
         for slot in slots_of(host):
             slot.remove_from(host)
         self.slots = [grown.get(site.place.name) or SeedSlot(site, blueprints, self.rules) for site in sites]
@@ -101,9 +91,6 @@ class GrownModel(nn.Module):
         self.sizes = [{seed: size for seed, size in s.offers().items() if seed[0] in blueprints} for s in self.slots]
         self.onward = {name: b.of for name, b in blueprints.items() if isinstance(b, Onward)}
         self.register_load_state_dict_pre_hook(migrate_version_1)
-
-    def forward(self, x: Any = None, *more: Any, **keywords: Any) -> Any:
-        return self.host(**keywords) if x is None else self.host(x, *more, **keywords)
 
     @property
     def device(self) -> torch.device:
@@ -186,56 +173,3 @@ class GrownModel(nn.Module):
                 )
         unreached = torch.zeros(3, device=next(self.host.parameters()).device)
         return output, torch.stack([statistics.get(slot, unreached).to(unreached.device) for slot in self.slots])
-
-    @torch.no_grad()
-    def measure(self, batches: Batches, loss_function: LossFunction = cross_entropy) -> dict[str, Tensor]:
-        """For class logits: loss, accuracy, chance, and for slot i `contribution/i`, `mean/i`, `std/i` and `dead/i`."""
-        device = next(self.host.parameters()).device
-        labels = 0
-        sums: dict[str, Any] = defaultdict(float)
-        first: dict[str, Tensor] = {}
-        with evaluating(self), random_stream(0, device):
-            for inputs, y in (unpack(batch, device) for batch in batches):
-                logits, statistics = self.watch(inputs)
-                hits = 100 * (logits.argmax(-1) == y).sum()
-                labels = labels + y.numel()
-                sums["loss"] += y.numel() * loss_function(logits, y).float()
-                sums["accuracy"] += hits
-                first.setdefault("chance", torch.tensor(100 / logits.shape[-1], device=device))
-                for i, slot in enumerate(self.slots):
-                    first = dict(zip((f"mean/{i}", f"std/{i}", f"dead/{i}"), statistics[i], strict=False)) | first
-                    if slot.state.alpha > 0:
-                        with muting([slot]):
-                            answers = call_host(self.host, inputs).argmax(-1)
-                        sums[f"contribution/{i}"] += hits - 100 * (answers == y).sum()
-        if not labels:
-            raise UserError("the validation batches are empty; pass a list or a DataLoader, which can be read again")
-        return {name: total / labels for name, total in sums.items()} | first
-
-    def get_extra_state(self) -> Tensor:
-        """The stages of the empty slots, which the host's own state dict leaves out."""
-        return to_record([None if slot.seed is not None else asdict(slot.state) for slot in self.slots])
-
-    def set_extra_state(self, state: Tensor) -> None:
-        for slot, saved in zip(self.slots, from_record(state), strict=False):
-            if saved is not None:
-                slot.empty(SlotState.from_dict(saved))
-
-
-def migrate_version_1(model: GrownModel, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-    """The first release kept seeds beside the host, under `seeds.0`, `seeds.1` and so on."""
-    if f"{prefix}seeds.0._extra_state" not in state_dict:
-        return
-    empty = []
-    for i, slot in enumerate(model.slots):
-        old = f"{prefix}seeds.{i}."
-        new = f"{prefix}host.{slot.site.path}."
-        if (saved := state_dict.pop(old + "_extra_state", None)) is None:
-            raise UserError(f"the saved model has {i} slots, and this one has {len(model.slots)}")
-        state = saved["state"] | {key: Stage[saved["state"][key]] for key in ("stage", "previous_stage")}
-        empty.append(None if state["blueprint"] else state)
-        if state["blueprint"]:
-            state_dict[new + RECORD] = to_record(slot.describe() | saved | {"state": state, "centred": False})
-        for key in [key for key in state_dict if key.startswith(old)]:
-            state_dict[new + key.removeprefix(old)] = state_dict.pop(key)
-    state_dict[prefix + "_extra_state"] = to_record(empty)

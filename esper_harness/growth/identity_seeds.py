@@ -12,9 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from esper_core import Branch, Layout, Onward, Rules, Site
-
-__all__ = ["IDENTITY_BLUEPRINTS", "IDENTITY_RULES", "IdentitySeed", "with_onward_offers"]
+from esper_core import Blueprints, Branch, Layout, Onward, Rules, Site
 
 RANK = 8
 POOLED_SIDE = 4  # a map that feeds a vector keeps this many positions along each side
@@ -181,7 +179,7 @@ def branch(hidden: Hidden, fits: Callable[[Site], bool], kind: str, sees: int = 
     return Branch(functools.partial(build, hidden, bypass), fits, kind, sees, bypass, nonlinear)
 
 
-IDENTITY_BLUEPRINTS: Mapping[str, Branch] = MappingProxyType(
+BRANCHES: Mapping[str, Branch] = MappingProxyType(
     {
         "identity.low_rank": branch(low_rank, anywhere, "linear"),
         "identity.adapter": branch(adapter, anywhere, "linear"),
@@ -197,11 +195,9 @@ IDENTITY_BLUEPRINTS: Mapping[str, Branch] = MappingProxyType(
 )
 
 
-def with_onward_offers(blueprints: Mapping[str, Branch]) -> dict[str, Branch]:
-    """The table, and after it `NAME_onward` for each blueprint: the offer to plant it in a slot and all later ones."""
-    singles = {name: blueprint for name, blueprint in blueprints.items() if not isinstance(blueprint, Onward)}
-    offers = {
+def onward_offers(branches: Blueprints) -> dict[str, Onward]:
+    return {
         f"{name}_onward": Onward(b.build, b.fits, b.kind, b.receptive_field, b.bypass, b.nonlinear, of=name)
-        for name, b in singles.items()
+        for name, b in branches.items()
+        if isinstance(b, Branch)
     }
-    return singles | offers

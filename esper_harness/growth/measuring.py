@@ -20,8 +20,6 @@ from esper_harness.growth.metrics import Objective
 from esper_harness.growth.progress import HOST, Progress
 from esper_harness.growth.validation_passes import Validation, Validator
 
-__all__: list[str] = []
-
 
 class SlotMeasurement(NamedTuple):
     mean: float  # the first three are of the host's activations there
@@ -49,12 +47,12 @@ class Measurement(NamedTuple):
         return math.isfinite(self.loss + self.metric)
 
 
-def to_lists(tensors: Mapping[str, Tensor], device: torch.device, group: Any) -> dict[str, Any]:
+def to_lists(tensors: Mapping[str, Tensor], device: torch.device, ranks: Any) -> dict[str, Any]:
     """Each tensor as nested lists, averaged over the group's ranks, for one device sync in all."""
     flat = torch.cat([tensor.to(device, torch.float32).flatten() for tensor in tensors.values()])
-    if group is not None:
-        flat /= dist.get_world_size(group)
-        dist.all_reduce(flat, group=group)
+    if ranks is not None:
+        flat /= dist.get_world_size(ranks)
+        dist.all_reduce(flat, group=ranks)
     numbers = np.array(flat.tolist())
     ends = np.cumsum([tensor.numel() for tensor in tensors.values()])
     parts = zip(tensors.items(), np.split(numbers, ends[:-1]), strict=True)
@@ -62,7 +60,7 @@ def to_lists(tensors: Mapping[str, Tensor], device: torch.device, group: Any) ->
 
 
 class Measurer:
-    """With a process `group`, the ranks pool their measurements. With an `autocast` dtype, it validates under that."""
+    """The `ranks` of a process group pool their measurements. With an `autocast` dtype, it validates under that."""
 
     def __init__(
         self,
@@ -71,7 +69,7 @@ class Measurer:
         objective: Objective,
         flops: FlopMeter,
         governor: Governor,
-        group: Any,
+        ranks: Any,
         autocast: torch.dtype | None,
     ) -> None:
         self.model = model
@@ -79,10 +77,10 @@ class Measurer:
         self.objective = objective
         self.flops = flops
         self.governor = governor
-        self.group = group
+        self.ranks = ranks
         self.autocast = autocast
-        self.validator = Validator(model, objective, group)
-        self.bare_validator = Validator(model, objective, group)  # it keeps what the host gives with no seeds
+        self.validator = Validator(model, objective, ranks)
+        self.bare_validator = Validator(model, objective, ranks)  # it keeps what the host gives with no seeds
 
     def measure(self, progress: Progress, fossils: bool = True) -> Measurement:
         """It costs one device sync, and a few more where restarts have to be tried."""
@@ -110,19 +108,19 @@ class Measurer:
             by_slot.append(
                 SlotMeasurement(mean, std, dead_share, gradient_rms, contributions.get(slot), slot in lowering)
             )
-        ranks = 1 if self.group is None else dist.get_world_size(self.group)
+        world = 1 if self.ranks is None else dist.get_world_size(self.ranks)
         return Measurement(
             loss=loss,
             metric=metric,
             train_loss=found["train_loss"] if progress.train_losses else loss,
             host_gradient_rms=found["host_rms"],
             finite=math.isfinite(found["weights_sum"]),
-            labels=self.objective.labels(tally) * ranks,
+            labels=self.objective.labels(tally) * world,
             slots=tuple(by_slot),
         )
 
     def pool(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        return to_lists(tensors, self.model.device, self.group)
+        return to_lists(tensors, self.model.device, self.ranks)
 
     def precision(self) -> AbstractContextManager[Any]:
         if self.autocast is None:

@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 import esper_core as core
 from esper_core import UserError
-from esper_harness.growth.host_calls import all_tensors, call_host, inspecting, model_output, output_part, unpack
+from esper_harness.base.nested import all_tensors
+from esper_harness.growth.batches import unpack
+from esper_harness.growth.host_calls import call_host, inspecting, model_output, output_part
 from esper_harness.growth.whole_set import IGNORED, Metric, Result, Results, Scorer, Weights
-
-__all__: list[str] = []
 
 VOID = 255  # a label that does not count, in masks of 0 and 1
 
@@ -97,13 +97,13 @@ class Tallies:
                 Result(model_output(output), labels), Weights(float(samples), float(tally[1])), tally.device
             )
 
-    def rows(self, group: Any = None) -> Tensor:
+    def rows(self, ranks: Any = None) -> Tensor:
         """[batches, numbers], whose sum is the set's tally. A user's metric stands in the first row."""
         rows = torch.stack(self.by_batch)
         if self.results is None:
             return rows
         rows = F.pad(rows, (0, 1))
-        rows[0, -1] = self.results.value(rows.device, group)
+        rows[0, -1] = self.results.value(rows.device, ranks)
         return rows
 
 

@@ -5,8 +5,6 @@ from math import log2, log10, tanh
 from esper_core import BLENDS, KINDS, Action, BlueprintState, Op, Stage, State
 from esper_harness.growth.features import Features
 
-__all__ = ["Features", "observe"]
-
 SEEN_STAGES = tuple(stage for stage in Stage if stage not in (Stage.CULLED, Stage.RESETTING))  # those last no time
 VANISHING_RMS, EXPLODING_RMS = 1e-7, 10.0
 

@@ -8,15 +8,7 @@ from math import asinh, inf, log, log2, tanh
 from esper_core import KINDS, BlueprintState, Stage, State, UserError
 from esper_harness.growth.features import Features
 
-__all__ = ["PRICED_FEATURES", "group_contribution", "group_of", "has_onward_offers", "rent_of_keeping"]
-
 LAYOUTS = ("vector", "tokens", "map1d", "map2d")
-# Those that follow from the prices or from `max_growth`, and so say nothing of what a seed would gain.
-# Offers to plant together bring one more, which `is_priced` knows.
-PRICED_FEATURES = (
-    *("rent", "compute_rent", "charged", "room", "least_rent", "most_rent", "bypass_rent", "conv_rent"),
-    *("rent_of_keeping", "offer_rent", "offer_share_of_room"),
-)
 
 
 def observe(state: State) -> Features:
@@ -29,11 +21,6 @@ def observe(state: State) -> Features:
         slots.append(place_features(state, i) | seed_features(state, i) | shapes.get(slot.blueprint or "", empty))
         options.append([shapes[b.name] | offer_features(state, b, i) for b in state.blueprints])
     return Features(global_features(state), slots, options)
-
-
-def has_onward_offers(state: State) -> bool:
-    """Whether seeds can be planted together. Rents are then seen with thrift."""
-    return any(offer.onward for offer in state.blueprints)
 
 
 def group_of(state: State, slot: int) -> tuple[int, ...]:

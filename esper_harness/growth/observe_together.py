@@ -1,20 +1,16 @@
 """What a controller sees where seeds can be planted together: all that it sees of identity seeds, and more.
 
 The further features tell groups from single seeds, and reach to the zoo's deep hosts, where the others are clamped.
-Its rents are those that thrift asks.
 """
 
 from esper_core import BlueprintState, State
 from esper_harness.growth import observe_identity
 from esper_harness.growth.features import Features
-from esper_harness.growth.observe_identity import PRICED_FEATURES, group_contribution, group_of, in_points, on_log_scale
-from esper_harness.growth.thrift import seeds_in_offer, with_thrift
-
-__all__ = ["is_priced"]
+from esper_harness.growth.observe_identity import group_contribution, group_of, in_points, on_log_scale
+from esper_harness.growth.thrift import seeds_in_offer
 
 
 def observe(state: State) -> Features:
-    state = with_thrift(state)
     seen = observe_identity.observe(state)
     seen.scalars.update(global_features(state))
     for i, (slot, options) in enumerate(zip(seen.slots, seen.options, strict=True)):
@@ -22,11 +18,6 @@ def observe(state: State) -> Features:
         for option, blueprint in zip(options, state.blueprints, strict=True):
             option.update(offer_features(state, blueprint, i))
     return seen
-
-
-def is_priced(feature: str) -> bool:
-    """Whether it follows from the prices or from `max_growth`, in any table of identity seeds."""
-    return feature in PRICED_FEATURES or feature == "large_offer_rent"
 
 
 def global_features(state: State) -> dict[str, float]:

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__: list[str] = []
-
 HOST = -1
 MAX_LOSSES = 128  # kept one by one, since adding each to a sum would cost a step more
 

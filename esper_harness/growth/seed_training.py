@@ -12,10 +12,8 @@ from torch.optim import SGD, Adam, Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from esper_core import SeedSlot
+from esper_harness.base.nested import map_tensors
 from esper_harness.growth.flat_optimizer import FlatOptimizer
-from esper_harness.growth.host_calls import map_tensors
-
-__all__: list[str] = []
 
 SeedRate = float | Literal["host"] | None
 SEED_LR = 3e-3
@@ -59,11 +57,11 @@ class SeedTrainer:
         host_optimizer: Optimizer | None,
         seed_lr: SeedRate,
         host_trains: bool,
-        group: Any = None,
+        ranks: Any = None,
     ) -> None:
         self.slots = slots
         self.host_optimizer = host_optimizer
-        self.group = group
+        self.ranks = ranks
         self.matrix_rate = TRAINING_HOST_MATRIX_RATE if host_trains else MATRIX_RATE
         self.optimizers: dict[SeedSlot, FlatOptimizer] = {}
         self.seeds: dict[SeedSlot, nn.Module] = {}  # the ones that the optimisers were made for
@@ -138,8 +136,8 @@ class SeedTrainer:
         for slot in self.optimizers:
             parameters = self.parameters(slot)
             local = [self.gradients.get(p, torch.zeros_like(p)) for p in parameters]
-            flat = torch.cat([gradient.reshape(-1) for gradient in local]) / dist.get_world_size(self.group)
-            dist.all_reduce(flat, group=self.group)
+            flat = torch.cat([gradient.reshape(-1) for gradient in local]) / dist.get_world_size(self.ranks)
+            dist.all_reduce(flat, group=self.ranks)
             for parameter, part in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
                 self.gradients[parameter] = torch.empty_like(parameter).copy_(part.view(parameter.shape))
 
@@ -147,7 +145,7 @@ class SeedTrainer:
     def apply(self) -> None:
         share = self.schedule()
         rate = highest_rate(self.host_optimizer) if self.seed_lr == "host" else self.seed_lr * share
-        if self.group is not None:
+        if self.ranks is not None:
             self.average_over_ranks()
         for slot, optimizer in self.optimizers.items():
             parameters = [p for p in self.parameters(slot) if p in self.gradients]

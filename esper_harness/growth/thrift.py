@@ -8,11 +8,9 @@ price counts the time that measuring takes.
 from dataclasses import replace
 from math import log2
 
-from esper_core import Action, BlueprintState, Op, Reward, Stage, State
+from esper_core import BlueprintState, Stage, State
 from esper_harness.growth.host_calls import MOSTLY_FROZEN
-from esper_harness.growth.observe_identity import group_of, has_onward_offers, own_offer
-
-__all__ = ["charging_thrift", "with_thrift"]
+from esper_harness.growth.observe_identity import group_of, own_offer
 
 FLOPS_POINTS = 1.0  # for each doubling of the training FLOPs
 SIZE_POINTS = 0.5  # times the square of a seed's doublings: each is dearer than the last, and brings less
@@ -24,20 +22,6 @@ MEASURING_POINTS = 3.0  # for planting beside a group in a mostly frozen host, w
 def with_thrift(state: State) -> State:
     """The same moment, with no offer's rent for size, or for FLOPs, below what thrift asks."""
     return replace(state, blueprints=tuple(thrifty_offer(state, offer) for offer in state.blueprints))
-
-
-def charging_thrift(reward: Reward, scale: float) -> Reward:
-    """Where a controller is told thrift's rents, a planting also pays them. Otherwise it would learn to ignore them."""
-
-    def charged(before: State, action: Action, after: State) -> dict[str, float]:
-        components = reward(before, action, after)
-        if action.op == Op.GERMINATE and has_onward_offers(before):
-            offer = before.blueprints[action.blueprint]
-            extra = thrifty_offer(before, offer).rent_points[action.slot] - offer.rent_points[action.slot]
-            return components | {"thrift": -scale * extra}
-        return components
-
-    return charged
 
 
 def thrifty_offer(state: State, offer: BlueprintState) -> BlueprintState:

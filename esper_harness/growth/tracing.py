@@ -14,9 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from esper_core import CausalAttention, Inputs, Layout, Place, Site, UserError, count_params, first_tensor, main_output
-from esper_harness.growth.host_calls import Example, as_example, call_host, inspecting, model_output, own_modules
-
-__all__: list[str] = []
+from esper_harness.growth.batches import Example, as_example
+from esper_harness.growth.host_calls import call_host, inspecting, model_output, own_modules
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d)
 MATRIX_LAYERS = (*CONVOLUTIONS, nn.Linear, nn.Embedding)

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 import esper_core as core
 from esper_core import SeedSlot, UserError
+from esper_harness.base.nested import all_tensors
+from esper_harness.growth.batches import Through, unpack
 from esper_harness.growth.grown_model import Group, GrownModel
-from esper_harness.growth.host_calls import Through, all_tensors, call_host, muting, own_modules, own_parameters, unpack
+from esper_harness.growth.host_calls import call_host, muting, own_modules, own_parameters
 from esper_harness.growth.metrics import Objective, Tallies
 from esper_harness.growth.tracing import is_activation
 from esper_harness.growth.whole_set import NeedsMoreRoom
-
-__all__: list[str] = []
 
 MAX_KEPT_BYTES = 256 << 20  # of a frozen part's activations
 MIN_BATCHES = 3  # with fewer, trying a restart out costs as much as it can save
@@ -139,10 +139,10 @@ def agree(tried: Sequence[Tensor], output: Any) -> bool:
 class Validator:
     """Restarts are tried against a whole pass on one batch, every time: a path's weight may leave zero."""
 
-    def __init__(self, model: GrownModel, objective: Objective, group: Any = None) -> None:
+    def __init__(self, model: GrownModel, objective: Objective, ranks: Any = None) -> None:
         self.model = model
         self.objective = objective
-        self.group = group
+        self.ranks = ranks
         paths = [slot.site.place.name.split(".") for slot in model.slots]
         above = {".".join(path[:depth]) for path in paths for depth in range(len(path))}
         modules = own_modules(model.host)
@@ -297,9 +297,9 @@ class Validator:
                 return Validation(earlier.tallies, activations)
         if activations is None:
             raise UserError("the validation batches are empty; pass a list or a DataLoader, which can be read again")
-        tallies = torch.stack([own.rows(self.group) for own in (whole, *without.values())], 1).sum(0)
+        tallies = torch.stack([own.rows(self.ranks) for own in (whole, *without.values())], 1).sum(0)
         if fixed and (
-            self.group is None or whole.results is None
+            self.ranks is None or whole.results is None
         ):  # a user's metric is gathered by all ranks, so none may skip it
             self.unchanging = Unchanging(whole.by_batch[0].cpu(), tallies)
         return Validation(tallies, activations)

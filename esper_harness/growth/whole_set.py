@@ -15,9 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from esper_harness.growth.host_calls import all_tensors, concatenated, map_tensors, parts_of, to_device, with_parts
-
-__all__ = ["WholeSet"]
+from esper_harness.base.nested import all_tensors, concatenated, map_tensors, parts_of, to_device, with_parts
 
 Metric = Callable[[Any, Any], Tensor | float]  # (output, labels) -> points
 IGNORED = -100  # a label that does not count
@@ -180,12 +178,12 @@ class Results:
                 ranked = sorted([*self.extremes, (value, copied_to_cpu(result), weights)], key=lambda item: item[0])
                 self.extremes = [ranked[0], ranked[-1]]
 
-    def value(self, device: torch.device, group: Any) -> float:
-        """Over all ranks of a process `group`. It is NaN if it cannot be had within the limit."""
+    def value(self, device: torch.device, ranks: Any) -> float:
+        """Over all `ranks` of a process group. It is NaN if it cannot be had within the limit."""
         by_rank: list[Any] = [(self.kept, self.scored, self.extremes)]
-        if group is not None:
-            by_rank *= dist.get_world_size(group)
-            dist.all_gather_object(by_rank, by_rank[0], group)
+        if ranks is not None:
+            by_rank *= dist.get_world_size(ranks)
+            dist.all_gather_object(by_rank, by_rank[0], ranks)
         kept, scored, extremes = ([item for own in column for item in own] for column in zip(*by_rank, strict=True))
         results, weights = zip(*kept, *(item[1:] for item in extremes), strict=True)
         together = self.scorer.score_together(results, [own.samples for own in weights], device)

@@ -22,8 +22,6 @@ from esper_harness.growth.host_calls import muting, own_modules, slots_of
 from esper_harness.own_loop.saved_folders import guard_saving, stop_guarding
 from esper_harness.own_loop.seeds_file import common_start, split_seeds
 
-__all__ = ["seeds_off"]
-
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)  # a slot in one of these would be run as a layer
 
 

@@ -2,15 +2,15 @@
 
 import copy
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 import esper_core as core
-from esper_core import WAIT, Action, State
-from esper_harness.growth.host_calls import map_tensors
-
-__all__: list[str] = []
+from esper_core import WAIT, Action, State, UserError
+from esper_harness.base.nested import map_tensors
+from esper_harness.controllers.agent import load_controller
 
 
 def is_plain(value: Any) -> bool:
@@ -20,6 +20,14 @@ def is_plain(value: Any) -> bool:
     if type(value) is dict:
         return all(map(is_plain, value.items()))
     return value is None or type(value) in (Tensor, bool, int, float, str)
+
+
+def as_controller(given: core.Controller | str | Path | None) -> core.Controller | None:
+    if isinstance(given, str | Path):
+        return load_controller(given)
+    if given is not None and not hasattr(given, "act"):
+        raise UserError("a controller needs a method act(states, memory), which returns (actions, memory)")
+    return given
 
 
 class Asker:

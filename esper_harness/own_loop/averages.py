@@ -18,8 +18,6 @@ from esper_harness.own_loop.optimizer_following import optimizers_of
 from esper_harness.own_loop.undoing import Undo
 from esper_harness.own_loop.wrappers import unwrap
 
-__all__: list[str] = []
-
 AVERAGE_CLASS = re.compile("Ema|EMA|Averag")
 
 

@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from esper_core import spread_sample
 from esper_harness.growth.host_calls import own_modules
 
-__all__: list[str] = []
-
 NOTE = "weights_before_growth"  # the attribute: {a tensor's name: (whether it trains, its fingerprint)}
 SAMPLED_NUMBERS = 8
 LARGEST = 6e4  # beyond float16's range, as in a mask, all numbers count as one

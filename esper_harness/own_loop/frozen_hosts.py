@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from esper_harness.growth.host_calls import all_tensors, map_tensors, output_part
-
-__all__: list[str] = []
+from esper_harness.base.nested import all_tensors, map_tensors
+from esper_harness.growth.host_calls import output_part
 
 
 def allow_backward(host: nn.Module, args: Any, output: Any) -> Any:

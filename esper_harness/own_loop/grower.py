@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,21 +16,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import esper_core as core
-from esper_core import BLUEPRINTS, WAIT, Action, Op, State, UserError
+from esper_core import WAIT, Action, Op, State, UserError
+from esper_harness.base.old_files import upgrade_grower
+from esper_harness.growth.batches import Through
 from esper_harness.growth.epoch_cycle import Growth
-from esper_harness.growth.generations import KNOWN_BLUEPRINTS, generation_of
 from esper_harness.growth.grown_model import GrownModel
-from esper_harness.growth.host_calls import Through, first_numbers, slots_of, trainable_share
-from esper_harness.growth.identity_seeds import IDENTITY_RULES
+from esper_harness.growth.host_calls import first_numbers, slots_of, trainable_share
 from esper_harness.growth.progress import Progress
+from esper_harness.growth.seed_sets import KNOWN_BLUEPRINTS, seed_set
 from esper_harness.growth.seed_training import SeedRate
 from esper_harness.growth.whole_set import Metric
 from esper_harness.own_loop.anchoring import lift_anchors, set_anchor
-from esper_harness.own_loop.asking import Asker
+from esper_harness.own_loop.asking import Asker, as_controller
 from esper_harness.own_loop.averages import Mirrors
 from esper_harness.own_loop.base_weights import differing, forget_base_if_unchanged, note_base
 from esper_harness.own_loop.frozen_hosts import OverflowSignal, allow_backward
-from esper_harness.own_loop.old_states import has_fewer_slots, migrate_version_1, migrate_version_2, widen
 from esper_harness.own_loop.optimizer_following import OptimizerFollower, inner_optimizer, weights_in
 from esper_harness.own_loop.report import write_report
 from esper_harness.own_loop.rollbacks import LoopGovernor
@@ -38,8 +39,6 @@ from esper_harness.own_loop.slot_picking import pick_slots
 from esper_harness.own_loop.sparing import spared_slots
 from esper_harness.own_loop.undoing import Undo
 from esper_harness.own_loop.wrappers import unwrap
-
-__all__ = ["Grower"]
 
 STATE_VERSION = 3
 DECISIONS = 16  # with `steps`, unless `epochs` says otherwise
@@ -63,9 +62,9 @@ class Grower:
     """Grows `host` inside any training loop: call `step` after each backward pass, and `end_epoch` after each epoch.
 
     With `steps=N` it spreads its decisions over N optimiser steps, and needs no `end_epoch`. `validation` is a list or
-    DataLoader of (inputs, labels) or of mappings. A `controller` is asked for each epoch's action in that epoch's first
-    `step`; to choose one yourself, call `act` before that. The seeds are submodules of the host. docs/own-loop.md has
-    the rest.
+    DataLoader of (inputs, labels) or of mappings. A `controller`, which may be a shipped one's name or a checkpoint's
+    path, is asked for each epoch's action in that epoch's first `step`; to choose one yourself, call `act` before that.
+    The seeds are submodules of the host. docs/own-loop.md has the rest.
     """
 
     def __init__(
@@ -74,7 +73,7 @@ class Grower:
         optimizer: torch.optim.Optimizer | None,
         validation: core.Batches,
         epochs: int | None = None,
-        controller: core.Controller | None = None,
+        controller: core.Controller | str | Path | None = None,
         *,
         steps: int | None = None,
         validation_samples: int | None = None,
@@ -95,19 +94,16 @@ class Grower:
         started = time.perf_counter()
         check_counts(epochs, steps, validation_samples)
         check_amounts(rent, compute_rent, seed_lr, seed)
-        if controller is not None and not hasattr(controller, "act"):
-            raise UserError("a controller needs a method act(states, memory), which returns (actions, memory)")
-        host, prefix, group = unwrap(host)
-        self.group = process_group if group is None else group
+        controller = as_controller(controller)
+        host, prefix, ranks = unwrap(host)
+        self.ranks = process_group if ranks is None else ranks
         frozen = trainable_share(host) == 0
         if optimizer is None and (not frozen or seed_lr == "host"):
             raise UserError(
                 "optimizer=None is for a wholly frozen host, after requires_grad_(False), and its own seed_lr"
             )
-        if blueprints is None:
-            blueprints = getattr(controller, "blueprint_table", BLUEPRINTS)
-        generation = generation_of(blueprints)
-        rules = replace(capped(rules or generation.rules, host, max_params), cull_harmful=False)
+        seeds = seed_set(getattr(controller, "blueprint_table", None) if blueprints is None else blueprints)
+        rules = replace(capped(rules or seeds.rules, host, max_params), cull_harmful=False)
         device = next(host.parameters()).device
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         self.epochs_were_given = epochs is not None
@@ -127,15 +123,13 @@ class Grower:
                     size=validation_samples,
                     steps=steps,
                     decisions=epochs,
-                    # The first release took that axis for the samples, whatever the model made of it.
-                    trusts_first_axis=not (steps or validation_samples or generation.rules == IDENTITY_RULES),
                 )
             example, calls, has_rows = study.traced
             self.settled_interval = study.settled_interval
             names = [name.removeprefix(prefix) for name in ([slots] if isinstance(slots, str) else slots)]
-            names = names or pick_slots(host, calls, generation)
+            names = names or pick_slots(host, calls, seeds)
             note_base(host, {p for p in weights_in(optimizer) if p.requires_grad})
-            model = GrownModel(host, names, example, blueprints, rules, calls=calls)
+            model = GrownModel(host, names, example, seeds, rules, calls=calls)
             self.growth = Growth(
                 model,
                 inner_optimizer(optimizer),
@@ -143,14 +137,14 @@ class Grower:
                 epochs,
                 example=example,
                 objective=study.objective,
-                blueprints=blueprints,
+                blueprints=seeds,
                 prices=core.Prices(float(rent), float(compute_rent)),
                 seed=self.from_rank_0(int(seed) % 2**64, device),
-                seed_lr=seed_lr or generation.seed_lr,
+                seed_lr=seed_lr,
                 checkpoint_seeds=checkpoint_seeds,
                 has_rows=has_rows,
                 governor=LoopGovernor(model, optimizers, self.undo, active=governor),
-                group=self.group,
+                ranks=self.ranks,
                 autocast=autocast,
             )
             if epochs == 1 and not steps and controller is not None and Asker(controller).ask(self.state) == WAIT:
@@ -180,8 +174,8 @@ class Grower:
         return self.asker.controller
 
     @controller.setter
-    def controller(self, controller: core.Controller | None) -> None:
-        self.asker.controller = controller
+    def controller(self, controller: core.Controller | str | Path | None) -> None:
+        self.asker.controller = as_controller(controller)
 
     @property
     def state(self) -> State:
@@ -295,7 +289,7 @@ class Grower:
         Under DDP, where one rank cannot measure alone, it gives the latest measurement.
         """
         seen = self.growth.measured
-        if not self.detached and self.group is None:
+        if not self.detached and self.ranks is None:
             with self.call():
                 if self.changed or self.state.unmeasured_epochs:
                     seen = self.growth.measure()
@@ -326,12 +320,7 @@ class Grower:
             raise UserError(f"this is not a grower's state of format version {STATE_VERSION} or lower")
         with self.undo.call():
             saved = copy.deepcopy(dict(saved))
-            if version == 1:
-                migrate_version_1(saved)
-            if version <= 2:
-                migrate_version_2(saved)
-                if has_fewer_slots(saved["plan"], self.plan()):
-                    widen(saved, self.plan(), self.growth.state_dict())
+            upgrade_grower(saved, self.plan(), self.growth.state_dict)
             if not self.epochs_were_given:  # a run of few steps has fewer, and may now go on for longer
                 self.undo.note_attributes(self.growth, self.growth.describer)
                 self.growth.epochs = self.growth.describer.epochs = saved["plan"]["epochs"]
@@ -413,9 +402,9 @@ class Grower:
 
     def from_rank_0(self, value: Any, device: torch.device) -> Any:
         box = [value]
-        if self.group is not None:  # NCCL would use the current device, which may be another rank's
-            on = device if dist.get_backend(self.group) == "nccl" else None
-            dist.broadcast_object_list(box, dist.get_global_rank(self.group, 0), self.group, on)
+        if self.ranks is not None:  # NCCL would use the current device, which may be another rank's
+            on = device if dist.get_backend(self.ranks) == "nccl" else None
+            dist.broadcast_object_list(box, dist.get_global_rank(self.ranks, 0), self.ranks, on)
         return box[0]
 
     def check_gradients(self) -> None:
@@ -426,7 +415,7 @@ class Grower:
 
     @property
     def decides(self) -> bool:
-        return self.group is None or dist.get_rank(self.group) == 0
+        return self.ranks is None or dist.get_rank(self.ranks) == 0
 
     def decide(self) -> Action:
         """The controller's action. It is not offered to remove a seed that is spared."""

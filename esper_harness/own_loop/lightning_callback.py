@@ -18,10 +18,11 @@ from torch import Tensor, nn
 
 import esper_core as core
 from esper_core import UserError
-from esper_harness.growth.generations import KNOWN_BLUEPRINTS
+from esper_harness.growth.batches import read_with, through
 from esper_harness.growth.host_calls import Outcome, inspecting, slots_of, trainable_share
+from esper_harness.growth.seed_sets import KNOWN_BLUEPRINTS
 from esper_harness.own_loop.anchoring import lift_anchors, set_anchor
-from esper_harness.own_loop.batch_reading import read_with, through
+from esper_harness.own_loop.asking import as_controller
 from esper_harness.own_loop.grower import Grower
 from esper_harness.own_loop.loading import site_in, slot_at
 from esper_harness.own_loop.optimizer_following import weights_in
@@ -30,8 +31,6 @@ from esper_harness.own_loop.report import logged_figures
 from esper_harness.own_loop.seeds_file import split_seeds
 from esper_harness.own_loop.setting_up import first_batch
 from esper_harness.own_loop.undoing import Undo
-
-__all__ = ["LightningGrower"]
 
 OPEN_ENDED_STEPS = 512  # over which the decisions are spread in a fit of unknown length
 WHOLE_LOSS = re.compile(r"(val(id(ation)?)?|train|loss(es)?|total|step|epoch|[\W_])+", re.IGNORECASE)
@@ -109,7 +108,7 @@ class LightningGrower(lightning.Callback):
 
     def __init__(self, validation: core.Batches, **options: Any) -> None:
         self.validation = validation
-        self.options = options
+        self.options: dict[str, Any] = options | {"controller": as_controller(options.get("controller"))}
         self.saved: dict[str, Any] = {}
         self.hooks = ExitStack()
         self.is_growing = False

@@ -17,20 +17,18 @@ import esper_core as core
 from esper_core import UserError
 from esper_harness.base.checkpoint import check_version, load_checkpoint
 from esper_harness.base.errors import describe
-from esper_harness.growth.generations import KNOWN_BLUEPRINTS
+from esper_harness.base.old_files import BASE_SHAPES, check_base_shapes
 from esper_harness.growth.grown_model import GrownModel, weight_beside
-from esper_harness.growth.host_calls import own_modules, own_parameters, slots_of
+from esper_harness.growth.host_calls import own_modules, slots_of
+from esper_harness.growth.seed_sets import KNOWN_BLUEPRINTS
 from esper_harness.own_loop.anchoring import lift_anchors, new_holder, renamed, set_anchor
 from esper_harness.own_loop.base_weights import forget_base_if_unchanged, note_base
 from esper_harness.own_loop.saved_folders import files_in, is_of_class, under_own_names
 from esper_harness.own_loop.seeds_file import ABOUT, CHECKSUM, common_start, split_seeds, trained_weights
 from esper_harness.own_loop.undoing import Undo
 
-__all__ = ["load_grown"]
-
 EXPORT_VERSION = 3
 WRAPPER_PREFIXES = ("", "base_model.model", "base_model")  # none, and peft's
-BASE_SHAPES = "esper_base_model_shapes"  # the key that marks a file of seeds of version 3
 
 
 def weights_file(file: Path) -> Path:
@@ -40,7 +38,7 @@ def weights_file(file: Path) -> Path:
 def load_grown(
     file: str | Path | Mapping[str, Tensor],
     host: nn.Module | None = None,
-    blueprints: core.Blueprints = core.BLUEPRINTS,
+    blueprints: core.Blueprints | None = None,
 ) -> Any:
     """Rebuild a grown model, with a fresh `host` unless it was a built-in one. Pass any `blueprints` of your own.
 
@@ -48,7 +46,7 @@ def load_grown(
     file of one, or a `save_pretrained` folder, it returns `host`, with the saved weights and seeds. From a file of
     `save_seeds`, it returns `host` with those seeds and trained weights. If it refuses, `host` is as it was.
     """
-    blueprints = {**KNOWN_BLUEPRINTS, **blueprints}
+    blueprints = {**KNOWN_BLUEPRINTS, **(blueprints or {})}
     if not isinstance(file, Mapping):
         file = Path(file)
         if is_export(file):
@@ -173,8 +171,8 @@ def load_state(host: nn.Module, state: dict[str, Any], blueprints: core.Blueprin
     is_whole = own.keys().isdisjoint([ABOUT, CHECKSUM, BASE_SHAPES])
     weights = trained_weights(host, state, source) if ABOUT in own or CHECKSUM in own else {}
     sites = {prefix: site_in(host, prefix, seed) for prefix, seed in seeds.items()}
-    for prefix, shapes in core.from_record(own[BASE_SHAPES]).items() if BASE_SHAPES in own else ():
-        check_shapes(host, sites[prefix], shapes)
+    if BASE_SHAPES in own:
+        check_base_shapes(own[BASE_SHAPES], host, sites)
     for slot in slots_of(host):
         slot.empty(core.SlotState())
         slot.loaded = True
@@ -196,21 +194,6 @@ def load_state(host: nn.Module, state: dict[str, Any], blueprints: core.Blueprin
 
 def is_filled(entry: Any) -> bool:
     return isinstance(entry, Tensor) and not nn.parameter.is_lazy(entry)
-
-
-def shapes_beside(host: nn.Module, site: core.Site) -> dict[str, list[int]]:
-    """Of the weights in the slot's module, or else in the last layer before it."""
-    place = host.get_submodule(site.place.name)
-    module = place if own_parameters(place) else host.get_submodule(site.holder)
-    own = set(own_parameters(module))
-    return {name: list(p.shape) for name, p in module.named_parameters() if p in own}
-
-
-def check_shapes(host: nn.Module, site: core.Site, saved: Mapping[str, list[int]]) -> None:
-    for name, shape in shapes_beside(host, site).items():
-        if saved.get(name, shape) != shape:
-            difference = f"at {site.place.name}, its {name} is {saved[name]}, and this one's {shape}"
-            raise UserError(f"these seeds grew on another model: {difference}")
 
 
 def without_wrapper_prefix(host: nn.Module, state: dict[str, Any]) -> dict[str, Any]:

@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from esper_harness.growth.progress import Progress
 from esper_harness.growth.seed_training import after_each_step
 
-__all__: list[str] = []
-
 WATCHED_NUMBERS = 256
 WATCHED_PASSES = (4, 16, 64)  # since the last step. Looking costs a sync, so it looks seldom
 

@@ -10,8 +10,6 @@ from esper_harness.growth.host_calls import Outcome, slots_of
 from esper_harness.own_loop.anchoring import adapters_are_disabled
 from esper_harness.own_loop.grower import Grower
 
-__all__: list[str] = []
-
 
 def run_step(host: nn.Module, step: Callable[[], Tensor]) -> Outcome:
     """`step` gives the loss. The output is the host's first; or, if only its parts are called, the last of theirs.

@@ -9,8 +9,6 @@ from esper_harness.growth.grown_model import Group
 from esper_harness.growth.measuring import Measurement
 from esper_harness.own_loop.sparing import only_training_has_gained
 
-__all__: list[str] = []
-
 TOLD_EVENTS = MappingProxyType(
     {
         "germinated": "planted {blueprint} in {slot}",

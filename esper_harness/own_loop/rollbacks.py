@@ -11,8 +11,6 @@ from esper_harness.growth.governor import Governor
 from esper_harness.growth.grown_model import GrownModel
 from esper_harness.own_loop.undoing import Undo
 
-__all__: list[str] = []
-
 
 def nested_optimizers(optimizer: Any) -> list[Any]:
     """It, and those that it wraps, as Lookahead and SAM do."""

@@ -15,8 +15,6 @@ from esper_harness.base.files import write_atomic
 from esper_harness.growth.host_calls import slots_of
 from esper_harness.own_loop.seeds_file import split_seeds, write_seeds
 
-__all__: list[str] = []
-
 ADAPTER_SEEDS = "adapter_seeds.safetensors"
 RENAMED_WEIGHTS = "grown.safetensors"
 WEIGHTS_SETTING = "transformers_weights"  # the name of the weights' file. `from_pretrained` prints one that is no such

@@ -15,11 +15,9 @@ import esper_core as core
 from esper_core import UserError
 from esper_harness.base.checkpoint import check_version
 from esper_harness.base.files import write_atomic
-from esper_harness.growth.host_calls import all_tensors
+from esper_harness.base.nested import all_tensors
 from esper_harness.own_loop.base_weights import NOTE, differing, fingerprint, matches
 from esper_harness.own_loop.wrappers import unwrap
-
-__all__ = ["save_seeds"]
 
 SEEDS_VERSION = 4
 ABOUT = "esper_base_model"  # JSON: the version, and the shape and fingerprint of each of the base's tensors

@@ -13,13 +13,12 @@ from torch import Tensor, nn
 import esper_core as core
 from esper_core import UserError
 from esper_harness.base.errors import describe
+from esper_harness.growth.batches import largest_batch, read_with, samples_in
 from esper_harness.growth.host_calls import is_mostly_frozen, own_parameters
 from esper_harness.growth.metrics import Objective, choose_objective
 from esper_harness.growth.whole_set import Metric
-from esper_harness.own_loop.batch_reading import Traced, find_reading, largest_batch, read_with, trace_batch
-from esper_harness.own_loop.subsampling import MAX_STREAMED_BATCHES, SamplePlan, draw_sample, samples_in, seems_endless
-
-__all__: list[str] = []
+from esper_harness.own_loop.batch_reading import Traced, find_reading, trace_batch
+from esper_harness.own_loop.subsampling import MAX_STREAMED_BATCHES, SamplePlan, draw_sample, seems_endless
 
 
 def check_counts(epochs: int | None, steps: int | None, validation_samples: int | None) -> None:
@@ -68,7 +67,6 @@ def study_validation(
     size: int | None,
     steps: int | None,
     decisions: int,
-    trusts_first_axis: bool,
 ) -> Study:
     """It measures all the data, unless a `size` or `steps` ask for a sample, or the data seems to have no end."""
     if isinstance(validation, Iterator) and (size or steps):  # a sample is read only once
@@ -85,7 +83,7 @@ def study_validation(
             stacklevel=3,
         )
     batch = reading(first) if isinstance(validation, Iterator) else largest_batch(read_with(validation, reading))
-    traced = trace_batch(host, batch, trusts_first_axis)
+    traced = trace_batch(host, batch)
     interval = 1
     if size or steps:
         plan = SamplePlan(size, steps, decisions, samples_in(reading(first)), is_mostly_frozen(host), traced.has_rows)

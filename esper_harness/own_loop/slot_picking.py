@@ -7,11 +7,9 @@ from torch import Tensor, nn
 
 import esper_core as core
 from esper_core import UserError
-from esper_harness.growth.generations import Generation
 from esper_harness.growth.host_calls import output_part, own_modules, own_parameters
+from esper_harness.growth.seed_sets import SeedSet
 from esper_harness.growth.tracing import MATRIX_LAYERS, Call, opening_norm, slot_problems
-
-__all__: list[str] = []
 
 NOT_A_PLACE = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.Flatten, nn.Dropout, nn.Dropout2d, core.GlobalPool)
 OUTSIDE_THE_BLOCKS = (nn.Embedding, nn.LayerNorm, nn.RMSNorm)
@@ -116,13 +114,13 @@ class Outline:
         return stacks if sum(map(len, stacks)) > 1 else []
 
 
-def pick_slots(host: nn.Module, calls: Sequence[Call], generation: Generation) -> list[str]:
+def pick_slots(host: nn.Module, calls: Sequence[Call], seeds: SeedSet) -> list[str]:
     """Evenly spread in each of the model's stacks of blocks or, if it has none, among the ends of its layers."""
     outline = Outline(host, calls)
     ends = outline.ends_of_blocks()
     returns_a_tensor = isinstance(outline.calls[""].output, Tensor)
     is_language_model = any(isinstance(outline.modules[name], OUTSIDE_THE_BLOCKS) for name in ends)
-    if generation.slots_at_stage_ends and returns_a_tensor and not is_language_model:
+    if seeds.slots_at_stage_ends and returns_a_tensor and not is_language_model:
         stacks = [ends]
     else:
         stacks = outline.stacks() or [ends]
@@ -133,8 +131,8 @@ def pick_slots(host: nn.Module, calls: Sequence[Call], generation: Generation) -
             f"--slots: found no place for a slot in this host; name some modules. {cause}"
             "A slot must fire once, and get a float tensor with 2, 3 or 4 axes"
         )
-    names = [name for stack in stacks for name in evenly_spread(stack, generation.most_slots)]
-    if generation.pairs_slots:
+    names = [name for stack in stacks for name in evenly_spread(stack, seeds.most_slots)]
+    if seeds.pairs_slots:
         norms = (opening_norm(outline.calls[name], calls) for name in names)
         names += [norm.name for norm in norms if norm and outline.usable(norm.name)]
     return names

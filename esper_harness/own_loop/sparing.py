@@ -6,8 +6,6 @@ The metric may be a guess, or lower may be better, and the validation loss may n
 from esper_harness.growth.epoch_cycle import Growth, noise_points
 from esper_harness.growth.grown_model import Group, contribution_of
 
-__all__: list[str] = []
-
 CLEAR_FALL = 0.1  # a share of the training loss
 
 

@@ -5,18 +5,15 @@ import itertools
 import math
 import operator
 import random
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 import esper_core as core
-from esper_harness.growth.host_calls import all_tensors, concatenated, has_rows, labels_of, map_tensors, unpack
-from esper_harness.own_loop.batch_reading import Reading
-
-__all__: list[str] = []
+from esper_harness.base.nested import all_tensors, concatenated, map_tensors
+from esper_harness.growth.batches import Reading, has_rows, labels_in, samples_in
 
 # A decision's forward passes, as a share of the samples that are trained on between two decisions. A training step
 # costs about three forward passes, so this is 4% of the FLOPs, and as much again for each seed.
@@ -58,13 +55,6 @@ class Sample(NamedTuple):
     settled_interval: int  # the decisions between two validations of a settled model
 
 
-def samples_in(batch: core.Batch) -> int:
-    """Where the samples are not the first tensor's rows, the labels tell their number."""
-    inputs, labels = (batch, labels_of(batch)) if isinstance(batch, Mapping) else batch
-    lengths = [len(x) for x in all_tensors([inputs] if has_rows(batch) else [labels, inputs]) if x.ndim]
-    return lengths[0] if lengths else 1
-
-
 def has_length(batches: core.Batches) -> bool:
     source = batches.dataset if isinstance(batches, DataLoader) else batches
     return isinstance(source, Sized)
@@ -84,12 +74,6 @@ def enough_of(batches: core.Batches, samples: int) -> core.Batches:
             chosen = random.Random(0).sample(indices, samples)
             return DataLoader(batches.dataset, batch_sampler=chosen, collate_fn=batches.collate_fn)
     return batches
-
-
-def labels_in(unit: Unit) -> int:
-    labels = unpack(unit.batch, torch.device("cpu"))[1]
-    is_classes = isinstance(labels, Tensor) and not labels.is_floating_point()
-    return int((labels >= 0).sum()) if is_classes else unit.samples
 
 
 def draw_units(batches: Iterable[core.Batch], size: int, by_row: bool) -> tuple[list[Unit], int]:
@@ -123,7 +107,7 @@ def smallest_size(units: Sequence[Unit], share: float = 1.0) -> int:
         if has_many_labels or samples >= share * MIN_SAMPLES:
             break
         samples += unit.samples
-        labels += labels_in(unit)
+        labels += labels_in(unit.batch)
     return samples
 
 

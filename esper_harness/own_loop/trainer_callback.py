@@ -16,13 +16,12 @@ from transformers import Trainer, TrainerCallback
 import esper_core as core
 from esper_core import UserError
 from esper_harness.base.files import atomic
+from esper_harness.growth.batches import read_with, through
 from esper_harness.growth.host_calls import Outcome, slots_of, trainable_share
-from esper_harness.own_loop.batch_reading import read_with, through
+from esper_harness.own_loop.asking import as_controller
 from esper_harness.own_loop.grower import Grower
 from esper_harness.own_loop.own_steps import checkpoint_state, run_step
 from esper_harness.own_loop.report import logged_figures
-
-__all__ = ["GrowerCallback"]
 
 STATE_FILE = "grower.pt"
 
@@ -63,7 +62,7 @@ class GrowerCallback(TrainerCallback):
         if "validation" not in options and (trainer.eval_dataset is None or isinstance(trainer.eval_dataset, dict)):
             raise UserError("a grower needs one validation set: give the Trainer one eval_dataset, or pass validation=")
         self.trainer = trainer
-        self.options = options
+        self.options: dict[str, Any] = options | {"controller": as_controller(options.get("controller"))}
         self.checkpoint: Path | None = None  # that the training resumes from
         self.is_growing = False
         trainer.remove_callback(GrowerCallback)

@@ -11,8 +11,6 @@ from torch import Tensor, nn
 
 from esper_harness.growth.flat_optimizer import FlatOptimizer
 
-__all__: list[str] = []
-
 CONTAINERS = (dict, list, set, deque)
 PLAIN = (*CONTAINERS, Tensor, float, int, str, tuple, type(None))
 MOST_PARTS = 256  # a longer container holds data, and its items are not looked into

@@ -9,8 +9,6 @@ from torch.nn.parallel import DistributedDataParallel
 from esper_core import UserError
 from esper_harness.growth.grown_model import GrownModel
 
-__all__: list[str] = []
-
 SHARDED = "its weights are sharded over ranks, and a seed's cannot be. Use DistributedDataParallel"
 UNSUPPORTED = (
     ("FullyShardedDataParallel", f"FSDP: {SHARDED}"),

@@ -2,7 +2,8 @@
 
 from esper_harness.runs.command_line import cli, experiment
 from esper_harness.runs.evaluation import evaluate, read_rows
-from esper_harness.runs.learning_curve import LearningCurve
+from esper_harness.runs.online import OnlineExperiment, train_and_evaluate
+from esper_harness.runs.ppo_metrics import ppo_metrics
 from esper_harness.runs.recording import (
     Recording,
     Transitions,
@@ -12,10 +13,10 @@ from esper_harness.runs.recording import (
     write_recording,
 )
 from esper_harness.runs.run import Run
-from esper_harness.runs.run_folder import read_record, resumed_checkpoint, resumed_folder
+from esper_harness.runs.run_folder import read_record, resumed_folder
 
 __all__ = [
-    "LearningCurve",
+    "OnlineExperiment",
     "Recording",
     "Run",
     "Transitions",
@@ -23,11 +24,12 @@ __all__ = [
     "evaluate",
     "experiment",
     "load_transitions",
+    "ppo_metrics",
     "read_record",
     "read_recording",
     "read_rows",
     "record",
-    "resumed_checkpoint",
     "resumed_folder",
+    "train_and_evaluate",
     "write_recording",
 ]

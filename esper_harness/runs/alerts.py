@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from esper_harness.tasks.settings import Alerts
 
-__all__: list[str] = []
-
 Metrics = Mapping[str, float]
 ENTROPY, TRUNK_NORM = "losses/entropy_share/", "health/grad_norm/trunk"
 

@@ -11,20 +11,18 @@ from typing import Any, TypeVar
 
 import tyro
 
-from esper_core import BLUEPRINTS, WAIT, Blueprints, Op, State, UserError
+from esper_core import WAIT, Blueprints, Op, State, UserError
 from esper_harness.base.errors import RunFailure, compile_failure
-from esper_harness.base.ranks import rank
 from esper_harness.episodes.pool import Pool
+from esper_harness.growth.seed_sets import SeedSet
 from esper_harness.runs.export import check_exportable
-from esper_harness.runs.help_page import grouped_flags
+from esper_harness.runs.learning_curve import LearningCurve
 from esper_harness.runs.prepare import check_picklable, describe_environment, prepare
 from esper_harness.runs.run import Run
 from esper_harness.runs.run_folder import check_resumable, read_record, resumed_folder
 from esper_harness.tasks.environment import Environment, Setup
 from esper_harness.tasks.settings import Experiment, flag, flatten, unflatten
 from esper_harness.tasks.task import task_id
-
-__all__ = ["cli", "experiment"]
 
 T = TypeVar("T")
 Flags = TypeVar("Flags", bound=Experiment)
@@ -86,8 +84,6 @@ def parse(kind: type[T], argv: Sequence[str] | None = None) -> T:
     words = list(sys.argv[1:] if argv is None else argv)
     if not issubclass(kind, Experiment):
         return tyro.cli(kind, args=words, config=config)
-    if {"-h", "--help"} & set(words):
-        tyro.cli(grouped_flags(kind), args=["--help"], config=config)
     args = tyro.cli(kind, args=words, config=config)
     typed = [word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")]
     typed += [name.removeprefix("no_") for name in typed]
@@ -96,18 +92,7 @@ def parse(kind: type[T], argv: Sequence[str] | None = None) -> T:
         args = tyro.cli(kind, args=words, config=config, default=unflatten(kind(), saved))
     else:
         args = with_suited_defaults(args, typed)
-    args.typed_flags = tuple(typed)
     return args
-
-
-def warn_of_idle_flags(args: Experiment) -> None:
-    """Of those that were typed, or that a program has set. They are not refused, since released commands must run."""
-    values, defaults = flatten(args), flatten(type(args)())
-    given = args.typed_flags or [name for name in values if values[name] != defaults[name]]
-    reasons = {name: reason for names, reason in args.idle_flags() for name in names.split()}
-    for name, reason in reasons.items():
-        if name in given and name in values and rank() == 0:
-            print(f"warning: {flag(name)} has no effect {reason}", file=sys.stderr)
 
 
 def cli(kind: type[T], main: Callable[[T], Any], argv: Sequence[str] | None = None) -> None:
@@ -170,18 +155,19 @@ def introduce(setup: Setup) -> str:
 def experiment(
     args: Experiment,
     script: str,
-    blueprints: Blueprints = BLUEPRINTS,
+    blueprints: Blueprints | None = None,
     vet: Callable[[State], object] | None = None,
+    usual: SeedSet | None = None,
 ) -> Iterator[tuple[Run, Pool]]:
     """Check the flags, the data and the host; then start the workers and open the run folder.
 
     `vet` gets a first state before anything is written, so that a script can refuse flags that do not fit the host.
+    `usual` is the set of seeds where neither `blueprints` nor a user's task names one.
     """
     args.check()
     check_resumable(args)
-    warn_of_idle_flags(args)
     args.machine.claim_process()
-    setup = prepare(args, blueprints)
+    setup = prepare(args, blueprints, usual)
     pool = Pool(setup, args.num_envs, args.num_workers)
     if pool.num_workers or (setup.task.fingerprint and args.make_task()):
         check_picklable(setup)
@@ -192,6 +178,7 @@ def experiment(
         check_exportable(setup)
     with pool, Run(args, script, describe_environment(setup)) as run:
         run.say(introduce(setup))
+        run.curve = LearningCurve(run, pool)
         if args.profile:  # the profiler cannot see into the workers, so one episode runs here
             with run.profiling("episode"):
                 env = Environment(setup)

@@ -23,12 +23,9 @@ from esper_harness.episodes.episode_log import average, summarise
 from esper_harness.episodes.pool import Pool
 from esper_harness.episodes.twins import Finish
 from esper_harness.runs.export import export_model
-from esper_harness.runs.learning_curve import LearningCurve
 from esper_harness.runs.run import Run
 from esper_harness.tasks.settings import flatten
 from esper_harness.tasks.task import task_id
-
-__all__ = ["evaluate", "read_rows"]
 
 Row = dict[str, Any]
 FIRST_COLUMNS = ("task", "accuracy", "twin_accuracy", "host_params", "final_params", "rent", "score", "kind")
@@ -129,7 +126,7 @@ def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int 
     gather([], group)  # the other ranks wait here for the export
     # Whoever has their own model grown wants that model, and no more episodes.
     if run.curve_point is None and (run.step or not args.host or options.eval_every):
-        LearningCurve(run, pool).add(controller, [0, flat_line_until] if flat_line_until else [run.step])
+        run.curve.add(controller, [0, flat_line_until] if flat_line_until else [run.step])
     run.say(f"Curves: tensorboard --logdir {shlex.quote(str(run.folder.parent))}")
     if args.host and run.writes and rows:
         validation_gain = fmean(timeline["accuracy"][-1] - timeline["twin"][-1] for timeline in timelines)

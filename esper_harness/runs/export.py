@@ -17,8 +17,6 @@ from esper_harness.growth.grown_model import GrownModel
 from esper_harness.own_loop.loading import EXPORT_VERSION, weights_file
 from esper_harness.tasks.environment import Setup
 
-__all__: list[str] = []
-
 
 def rebuild(setup: Setup, number: int) -> tuple[GrownModel, Tensor]:
     """The task's untrained model and an example, on the CPU and in the usual memory layout."""

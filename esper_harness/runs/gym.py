@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 
 import esper_core as core
 from esper_core import BLENDS, WAIT, Action, Op, State
-from esper_harness.episodes.vector import encode, growth_spec
-from esper_harness.growth import observe_blended
+from esper_harness.controllers.encoding import encode, growth_spec
+from esper_harness.growth import seed_sets
 from esper_harness.growth.features import Observe
+from esper_harness.growth.seed_sets import learners_reward
 from esper_harness.runs.prepare import prepare
 from esper_harness.tasks.environment import Environment
 from esper_harness.tasks.settings import Experiment
@@ -20,7 +21,6 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("esper_harness.runs.gym needs Gymnasium: pip install gymnasium") from error
 
-__all__ = ["GrowthEnv"]
 
 Observation = NDArray[np.float32]
 
@@ -34,9 +34,9 @@ class GrowthEnv(gymnasium.Env[Observation, int]):
     def __init__(
         self,
         args: Experiment | None = None,
-        observe: Observe = observe_blended.observe,
+        observe: Observe = seed_sets.observe,
         reward: core.Reward | None = None,
-        blueprints: core.Blueprints = core.BLUEPRINTS,
+        blueprints: core.Blueprints | None = None,
     ) -> None:
         args = args or Experiment()
         args.check()
@@ -44,7 +44,7 @@ class GrowthEnv(gymnasium.Env[Observation, int]):
         self.env = Environment(setup)
         self.slots = len(setup.slots)  # in the zoo, the most that a host has
         self.observe = observe
-        self.reward = reward or core.make_reward(core.RewardConfig(), gamma=1.0)
+        self.reward = reward or learners_reward(core.RewardConfig(), gamma=1.0)
         self.state: State = self.env.reset(task_id("train", 0, 0))
         self.layout = growth_spec(self.state, observe)
         slots, offered = range(self.slots), range(len(self.state.blueprints))
@@ -54,7 +54,7 @@ class GrowthEnv(gymnasium.Env[Observation, int]):
             *(Action(op, slot) for op in (Op.CULL, Op.FOSSILIZE) for slot in slots),
         )
         self.action_space = gymnasium.spaces.Discrete(len(self.actions))  # type: ignore[assignment]
-        bound = 1.0 if observe is observe_blended.observe and not setup.task.has_variants() else np.inf
+        bound = 1.0 if observe is seed_sets.observe and not setup.task.has_variants() else np.inf
         self.observation_space = gymnasium.spaces.Box(-bound, bound, self.observation().shape, np.float32)
 
     def observation(self) -> Observation:

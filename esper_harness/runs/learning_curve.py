@@ -11,8 +11,6 @@ from esper_harness.episodes.pool import Pool
 from esper_harness.runs.run import Run
 from esper_harness.tasks.task import task_id
 
-__all__ = ["LearningCurve"]
-
 MOST_TASKS = 12
 FIRST_TASK = 10**7  # beyond those of any final evaluation
 MOST_INTERVALS = 7  # between its points
@@ -49,11 +47,6 @@ class LearningCurve:
         self.tasks = [task_id("tuning", 0, FIRST_TASK + number) for number in range(count)]
         self.latest: dict[int, Played] = {}  # by task
         self.group = patient_group()
-
-    def follow(self, controller: Controller, updates_done: int, total_steps: int) -> None:
-        """Add a point if one is due. Call it before the first update, and after each one, before `run.save`."""
-        if self.is_due(updates_done, total_steps):
-            self.add(controller, [self.run.step])
 
     def is_due(self, updates_done: int, total_steps: int) -> bool:
         if self.run.curve_point is None:

@@ -12,8 +12,6 @@ from matplotlib.ticker import MaxNLocator
 
 from esper_harness.base.files import printable
 
-__all__: list[str] = []
-
 STAGE_COLOURS = MappingProxyType(
     {
         "germinated": "#eeeeee",

@@ -3,7 +3,6 @@
 import ast
 import inspect
 import pickle
-import sys
 import textwrap
 from dataclasses import asdict, replace
 from typing import Any
@@ -14,8 +13,10 @@ import esper_core as core
 from esper_core import UserError
 from esper_harness.base.errors import describe
 from esper_harness.base.files import digest
-from esper_harness.growth.generations import BLENDED_FAMILIES, MIXED, generation_of
-from esper_harness.growth.host_calls import all_tensors, call_host, inspecting, unpack
+from esper_harness.base.nested import all_tensors
+from esper_harness.growth.batches import unpack
+from esper_harness.growth.host_calls import call_host, inspecting
+from esper_harness.growth.seed_sets import SeedSet, seed_set
 from esper_harness.growth.tracing import probe, trace
 from esper_harness.own_loop.slot_picking import pick_slots
 from esper_harness.runs.run_folder import read_record, resumed_folder
@@ -24,31 +25,21 @@ from esper_harness.tasks.presets import task_from_flags
 from esper_harness.tasks.settings import Experiment
 from esper_harness.tasks.task import Task, plain_attributes
 
-__all__: list[str] = []
 
+def prepare(args: Experiment, blueprints: core.Blueprints | None = None, usual: SeedSet | None = None) -> Setup:
+    """Decode the data and find the slots, so that a mistake shows before any long work.
 
-def prepare(args: Experiment, blueprints: core.Blueprints = core.BLUEPRINTS) -> Setup:
-    """Decode the data and find the slots, so that a mistake shows before any long work."""
+    The seeds are the first that is given of: `blueprints`, those of a user's task, the script's `usual`, the task's.
+    """
     own = args.make_task()
     if own is not None and not isinstance(own, Task):
         raise UserError(f"make_task must return an instance of a Task, not {own!r}")
     task = own or task_from_flags(args)
-    blueprints = task.blueprints if blueprints is core.BLUEPRINTS else blueprints
-    for name, blueprint in blueprints.items():
-        named = isinstance(blueprint, core.Branch) or name.startswith(BLENDED_FAMILIES)
-        if not named or blueprint.kind not in core.KINDS:
-            raise UserError(f"blueprint {name!r} must be named cnn.* or transformer.*, with a kind from {core.KINDS}")
-    generation = generation_of(blueprints)
-    if generation is MIXED:
-        print(
-            "warning: a table with both a Blueprint and a Branch has the blended seeds' rules and observation. "
-            "To keep those of the identity seeds, make your seed a Branch",
-            file=sys.stderr,
-        )
-    task.suit_generation(generation)
+    seeds = seed_set(blueprints or (own and own.blueprints) or usual or task.blueprints)
+    task.suit_seeds(seeds)
     given = {name: value for name, value in asdict(args.lifecycle).items() if value is not None}
-    rules = replace(task.rules or generation.rules, **given)
-    setup = Setup(task, args.epochs, (), dict(blueprints), rules, args.make_prices(), args.machine)
+    rules = replace(task.rules or seeds.rules, **given)
+    setup = Setup(task, args.epochs, (), seeds, rules, args.make_prices(), args.machine)
     if own is not None:
         check_own_task(setup.variant(0))
     if task.has_variants():
@@ -59,7 +50,7 @@ def prepare(args: Experiment, blueprints: core.Blueprints = core.BLUEPRINTS) -> 
     if not slots and (folder := resumed_folder(args)):  # another release may have picked others
         slots = read_record(folder)["environment"]["slots"]
     calls = trace(host, example)
-    sites = probe(host, slots or pick_slots(host, calls, generation), example, calls)
+    sites = probe(host, slots or pick_slots(host, calls, seeds), example, calls)
     return replace(setup, slots=tuple(site.place.name for site in sites))
 
 

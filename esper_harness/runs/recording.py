@@ -13,25 +13,24 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-import esper_core as core
 from esper_core import Action, Controller, Episode, Reward, State, UserError
 from esper_harness.base.checkpoint import check_version
 from esper_harness.base.files import atomic, write_atomic
+from esper_harness.base.old_files import UNSAID, upgrade_state
 from esper_harness.base.ranks import gather, patient_group, share_out
+from esper_harness.controllers.encoding import Obs, Spec, encode, growth_spec
 from esper_harness.episodes.pool import Pool
-from esper_harness.episodes.vector import Obs, Spec, encode, episode_rewards, growth_spec
+from esper_harness.episodes.vector import episode_rewards
 from esper_harness.growth.features import Observe
-from esper_harness.growth.generations import has_identity_seeds, table_with
+from esper_harness.growth.seed_sets import SeedSet, named_set
 from esper_harness.runs.prepare import own_code
 from esper_harness.runs.run import Run
-from esper_harness.runs.run_folder import ADDED_IN_VERSION_2, read_record, resumed_folder
+from esper_harness.runs.run_folder import read_record, resumed_folder
 from esper_harness.tasks.presets import environment_name
-from esper_harness.tasks.settings import Experiment, Idle, between, check_writable, flag
+from esper_harness.tasks.settings import Experiment, between, check_writable, flag
 from esper_harness.tasks.task import task_id
 
-__all__ = ["Recording", "Transitions", "load_transitions", "read_recording", "record", "write_recording"]
-
-RECORDING_VERSION = 3
+RECORDING_VERSION = 4
 MAX_LINE_BYTES = 200_000_000
 
 
@@ -43,10 +42,6 @@ class Recording:
     """play the final controller on training tasks, and save the states and actions to this file"""
     record_episodes: Annotated[int, between(1, 10**6)] = 500
     """how many episodes to record"""
-
-    def idle_flags(self) -> Idle:
-        if self.record is None:
-            yield "record_episodes", "without --record"
 
     def check(self, args: Experiment) -> None:
         check_writable("--record", self.record)
@@ -98,7 +93,7 @@ def check_environment(path: Path, recorded: dict[str, Any], args: Experiment) ->
     """Prices are part of the recorded states, and the other two decide what the learner is scored on."""
     task = args.make_task()
     prices = args.make_prices()
-    recorded = ADDED_IN_VERSION_2 | recorded
+    recorded = UNSAID | recorded
     if recorded["price_code"] != own_code(prices):
         raise UserError(
             f"--recording: {path} was made with other prices ({recorded['price_code'] or 'the usual ones'})"
@@ -140,7 +135,7 @@ def read_recording(path: Path, args: Experiment | None = None) -> list[Episode]:
             episodes = []
             for line in map(json.loads, lines):
                 steps = {
-                    "states": list(map(State.from_dict, line["states"])),
+                    "states": [State.from_dict(upgrade_state(state)) for state in line["states"]],
                     "actions": list(map(Action._make, line["actions"])),
                 }
                 episodes.append(Episode(**line | steps))
@@ -165,10 +160,10 @@ class Transitions:
     tasks: Tensor  # [episodes]: equal where two episodes played the same task
 
     @property
-    def blueprints(self) -> core.Blueprints:
-        """The table that was recorded with. `BLUEPRINTS` leaves the choice to the task, which may have its own."""
-        table = table_with(self.spec.blueprints)
-        return table if tuple(table) == tuple(self.spec.blueprints) else core.BLUEPRINTS
+    def blueprints(self) -> SeedSet | None:
+        """The set that was recorded with. With other blueprints than its own, None leaves the choice to the task."""
+        seeds = named_set(self.spec.seed_set)
+        return seeds if tuple(seeds) == self.spec.blueprints else None
 
 
 def load_transitions(
@@ -187,7 +182,7 @@ def load_transitions(
         first = episodes[0].states[0]
         spec = growth_spec(first, observe)
         # A controller of the identity seeds learns from hosts of any shape.
-        names = () if has_identity_seeds(first) else tuple(place.name for place in first.places)
+        names = () if named_set(first.seed_set).joins_at_once else tuple(place.name for place in first.places)
         layouts[len(episodes[0].actions), names, spec.blueprints] = path
         if len(layouts) > 1:
             files = " and ".join(map(str, layouts.values()))

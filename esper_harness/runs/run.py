@@ -18,15 +18,14 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from esper_core import UserError
+from esper_core import Controller, UserError
 from esper_harness.base.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from esper_harness.base.ranks import broadcast, gather, rank
+from esper_harness.controllers.saved_agents import load_agent, saved_agent
 from esper_harness.episodes.episode_log import CURVE_TAG, Finished, average, layout
 from esper_harness.runs import run_folder
 from esper_harness.runs.alerts import Monitor
 from esper_harness.tasks.settings import Experiment
-
-__all__ = ["Run"]
 
 SECONDS_BETWEEN_LINES = 20.0
 
@@ -69,6 +68,7 @@ class Run:
         self.bars: dict[str, ProgressBar] = {}
         self.profiled: set[str] = set()
         self.score: float | None = None
+        self.curve: Any = None  # the `LearningCurve`, where the problem has one
         self.curve_point: tuple[int, float] | None = None  # the learning curve's latest step and score
 
     def __enter__(self) -> Self:
@@ -89,7 +89,8 @@ class Run:
                 self.curve_point = self.checkpoint.get("curve_point")
             self.resources = stack.pop_all()
         self.first_step = self.step
-        self.started = time.monotonic()
+        self.started = self.logged = time.monotonic()
+        self.env_seconds = 0.0
         self.say(f"Run folder: {self.folder}" + (f" (resumed at step {self.step})" if self.step else ""))
         return self
 
@@ -139,6 +140,13 @@ class Run:
                 self.bars[label] = ProgressBar(label, total, first)
             self.bars[label].show(done, status)
 
+    @contextmanager
+    def waiting_for_environments(self) -> Iterator[None]:
+        """The rest of the time between two logs is the learner's."""
+        began = time.monotonic()
+        yield
+        self.env_seconds += time.monotonic() - began
+
     def advance(self, steps: int, finished: Sequence[Finished] = ()) -> None:
         """Count one step of all environments. Episodes that end together each get a TensorBoard step of their own."""
         self.episodes += [(self.step + episode.env + 1, episode) for episode in finished]
@@ -156,6 +164,10 @@ class Run:
             self.events(episode.events)
         speed = (self.step - self.first_step) / (time.monotonic() - self.started)
         metrics = {**metrics, **average([episode for _, episode in episodes]), "charts/SPS": speed}
+        if self.env_seconds:
+            metrics["charts/learner_time_share"] = 1 - self.env_seconds / (time.monotonic() - self.logged)
+        self.env_seconds = 0.0
+        self.logged = time.monotonic()
         self.scalars(metrics, self.step)
         self.check_health(metrics, self.step / total_steps, self.step)
         for name, values in (details or {}).items() if self.monitor.detail_left else ():
@@ -185,6 +197,29 @@ class Run:
     def events(self, lines: Sequence[Mapping[str, Any]]) -> None:
         if self.writes:
             self.growth.write("".join(json.dumps(line) + "\n" for line in lines).encode())
+
+    def follow(self, controller: Controller, updates_done: int, total_steps: int) -> None:
+        """Add a point to the learning curve, if one is due. Call it before the first update, and before each `save`."""
+        if self.curve and self.curve.is_due(updates_done, total_steps):
+            began = time.monotonic()
+            self.curve.add(controller, [self.step])
+            self.logged += time.monotonic() - began
+
+    def restore(self, agent: Any, parts: Mapping[str, Any]) -> None:
+        """In a resumed run, load what `save_agent` saved."""
+        if not self.checkpoint:
+            return
+        load_agent(agent, self.checkpoint)
+        for name, part in parts.items():
+            if isinstance(part, Tensor):
+                part.copy_(self.checkpoint[name])
+            elif self.checkpoint[name]:  # a scaler that was off saved nothing
+                part.load_state_dict(self.checkpoint[name])
+
+    def save_agent(self, agent: Any, parts: Mapping[str, Any]) -> None:
+        """With the other `parts` of its learner: tensors, or things with a state dict."""
+        states = {name: part if isinstance(part, Tensor) else part.state_dict() for name, part in parts.items()}
+        self.save(saved_agent(agent) | states)
 
     def save(self, content: Checkpoint) -> None:
         """Logs first, so that a checkpoint never claims more than they hold."""

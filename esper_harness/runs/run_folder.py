@@ -5,10 +5,8 @@ import platform
 import sys
 import time
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import filelock
@@ -17,22 +15,19 @@ import esper_core
 from esper_core import UserError
 from esper_harness.base.checkpoint import read_json
 from esper_harness.base.files import digest, write_atomic
+from esper_harness.base.old_files import upgrade_run_record
 from esper_harness.tasks.host_file import host_file
-from esper_harness.tasks.settings import Alerts, Evaluation, Experiment, Lifecycle, flag, flatten
-
-__all__ = ["read_record", "resumed_checkpoint", "resumed_folder"]
+from esper_harness.tasks.settings import Alerts, Evaluation, Experiment, flag, flatten
 
 FOLDER_VERSION = 3
 PACKAGES = ("torch", "torchvision", "numpy", "tyro", "tensorboard")
 # The shared flags that say where and how a run is carried out, and not what it finds.
 INCIDENTAL = (
     *("run_dir", "resume", "export", "num_workers", "profile", "record", "record_episodes", "eval_every"),
-    *("max_data_gb", "controls", "checkpoint_seeds", *flatten(Alerts()), *Experiment.incidental_flags),
+    *("max_data_gb", "controls", "checkpoint_seeds", *flatten(Alerts())),
 )
 # A resumed run may also change these.
 FREE = (*flatten(Evaluation()), "exp_name", "compile", "compile_backend", "cuda", "torch_deterministic")
-# What version 1 did not record about its environment, since nothing could change it.
-ADDED_IN_VERSION_2 = MappingProxyType({"compute_rent": 0.0, "task_code": None, "price_code": None})
 RESULTS = ("eval.csv", "timelines.json", "timeline.png")
 
 
@@ -43,17 +38,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     record = read_json(file, FOLDER_VERSION)
     if not all(isinstance(record.get(key), dict) for key in ("args", "environment")):
         raise UserError(f"{file} is damaged: it needs args and an environment")
-    if record["format_version"] == 1:
-        record["args"] = {"compute_rent": 0.0} | flatten(Lifecycle()) | record["args"]
-        record["incidental"] = list(INCIDENTAL)
-        if record["environment"]:
-            rules = esper_core.Rules()
-            if record["environment"]["env_id"] == "text-large":
-                rules = esper_core.Rules(incubation_steps=100)
-            record["environment"] |= ADDED_IN_VERSION_2 | {"rules": asdict(rules)}
-    if record["format_version"] == 2 and record["environment"].get("env_id") == "zoo":
-        record["environment"]["zoo_version"] = 1
-    return record
+    return upgrade_run_record(record, INCIDENTAL)
 
 
 def resumed_folder(args: Experiment) -> Path | None:
@@ -145,8 +130,7 @@ def write_record(folder: Path, args: Experiment, script: Path, environment: dict
             warning = f"{folder} began on version {began_on} of the zoo, and goes on on version {today}"
             print(f"warning: {warning}. Its scores pair with those of neither", file=sys.stderr)
         if changed := [name for name, value in saved["environment"].items() if environment.get(name) != value]:
-            hint = ", or the first release misread it" * (changed[0] == "data" and saved["format_version"] == 1)
-            raise UserError(f"--resume: the environment's {changed[0]} is not what it was when {folder} began{hint}")
+            raise UserError(f"--resume: the environment's {changed[0]} is not what it was when {folder} began")
         if any(settings.get(name, old) != old for name, old in saved["args"].items() if name not in incidental):
             for file in filter(Path.exists, (folder / name for name in RESULTS)):  # they belong to the old settings
                 file.replace(file.with_stem(f"previous_{file.stem}"))

@@ -18,14 +18,12 @@ from esper_core import derive_seed, random_stream
 from esper_harness.base.files import digest
 from esper_harness.base.machine import Machine
 from esper_harness.growth.flat_optimizer import FlatOptimizer
-from esper_harness.growth.generations import BLENDED, Generation
 from esper_harness.growth.metrics import Accuracy, Objective
+from esper_harness.growth.seed_sets import BLENDED, SeedSet
 from esper_harness.tasks.data.dataset import Data
 from esper_harness.tasks.environment import Environment
 from esper_harness.tasks.host_file import host_file, load_builder
 from esper_harness.tasks.task import KIND, ORDER, VALIDATION, Task
-
-__all__: list[str] = []
 
 DECAY_SHARE = 0.4  # of an episode, over which the learning rate falls to 0
 FINAL_VALIDATION_FACTOR = 4
@@ -207,8 +205,8 @@ class BuiltInTask(Task):
             "kinds": list(self.kinds),
         }
 
-    def suit_generation(self, generation: Generation) -> None:
-        if generation is not BLENDED:
+    def suit_seeds(self, seeds: SeedSet) -> None:
+        if seeds.name != BLENDED.name:
             self.seed_lr = self.rules = None
 
     def data_summary(self) -> list[str]:

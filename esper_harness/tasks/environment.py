@@ -16,14 +16,14 @@ from torch import Tensor, nn
 import esper_core as core
 from esper_core import Action, State, UserError, derive_seed, random_stream
 from esper_harness.base.machine import Machine
+from esper_harness.base.nested import all_tensors
+from esper_harness.growth.batches import repeat_first, unpack
 from esper_harness.growth.epoch_cycle import Growth
-from esper_harness.growth.generations import KNOWN_BLUEPRINTS, Generation, generation_of
 from esper_harness.growth.grown_model import GrownModel
-from esper_harness.growth.host_calls import all_tensors, call_host, repeat_first, unpack
+from esper_harness.growth.host_calls import call_host
+from esper_harness.growth.seed_sets import KNOWN_BLUEPRINTS, SeedSet
 from esper_harness.growth.seed_training import after_each_step
 from esper_harness.tasks.task import DROPOUT, ORDER, SEEDS, VALIDATION, WEIGHTS, Task
-
-__all__ = ["Environment"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,15 +33,11 @@ class Setup:
     task: Task
     epochs: int
     slots: tuple[str, ...]
-    blueprints: dict[str, Any]
+    blueprints: SeedSet
     rules: core.Rules
     prices: core.Prices
     machine: Machine
     flop_counts: dict[str, Any] = field(default_factory=dict)  # this process's, by host
-
-    @property
-    def generation(self) -> Generation:
-        return generation_of(self.blueprints)
 
     @property
     def can_fork(self) -> bool:
@@ -144,7 +140,7 @@ class Environment:
                 blueprints=setup.blueprints,
                 prices=setup.prices,
                 seed=derive_seed(number, SEEDS),
-                seed_lr=task.seed_lr or setup.generation.seed_lr,
+                seed_lr=task.seed_lr,
                 checkpoint_seeds=self.machine.checkpoint_seeds,
                 flop_counts=counts,
             )
@@ -162,7 +158,7 @@ class Environment:
         growth = self.growth
         constant = [self.all_variants, self.setup, self.task, self.stream]
         constant += [growth.measurer.validation, growth.state, growth.objective]
-        constant += [*self.setup.blueprints.values(), *growth.governor.snapshot.values()]
+        constant += [growth.blueprints, *growth.blueprints.values(), *growth.governor.snapshot.values()]
         shared = [*constant, growth.flops.counts, self.batches]
         with self.on_device():
             other = copy.deepcopy(self, {id(part): part for part in shared})

@@ -11,8 +11,6 @@ from torch import nn
 from esper_core import UserError
 from esper_harness.base.errors import describe
 
-__all__: list[str] = []
-
 
 def host_file(spec: str) -> Path:
     file, _, function = spec.rpartition(":")

@@ -16,8 +16,6 @@ from esper_harness.tasks.settings import ZOO, Experiment
 from esper_harness.tasks.task import Task
 from esper_harness.tasks.zoo.drawing import zoo_from_flags
 
-__all__: list[str] = []
-
 CNN_FAMILY = (
     *("healthy", "healthy", "blind", "thin", "unnormalised", "faint", "loud", "offset"),
     *("blind+thin", "blind+faint", "blind+loud", "thin+offset"),

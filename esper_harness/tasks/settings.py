@@ -2,43 +2,30 @@
 
 import math
 import os
-import types
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import (
-    TYPE_CHECKING,
     Annotated,
     Any,
     ClassVar,
     Literal,
     TypeVar,
-    Union,
     get_args,
-    get_origin,
     get_type_hints,
 )
 
-import tyro
+from tyro.conf import Suppress
 
-from esper_core import NotNegative, Prices, Range, Usage, UserError
+from esper_core import NotNegative, Prices, Range, UserError
 from esper_harness.base.files import cache_folder
 from esper_harness.base.machine import Machine
-
-if TYPE_CHECKING:
-    from esper_harness.tasks.task import Task
-
-__all__ = [
-    "MAX_STEPS_AT_ONCE", "Alerts", "Count", "Evaluation", "Experiment", "Fraction", "HostTraining", "Lifecycle",
-    "Natural", "NotNegative", "Positive", "Share", "between", "flag_names",
-]  # fmt: skip
+from esper_harness.tasks.task import Task
 
 T = TypeVar("T")
 MAX_STEPS_AT_ONCE = 10**6  # whose states are all held in memory
 ZOO = "zoo"
 ZOO_COMPUTE_RENT = 2.0
-Idle = Iterator[tuple[str, str]]  # the names of some flags, and the circumstance in which they have no effect
 
 
 def between(low: int, high: int) -> Range:
@@ -81,27 +68,27 @@ class HostTraining:
 
 @dataclass(frozen=True, slots=True)
 class Lifecycle:
-    """The rules of a seed's life. None takes the environment's value, which args.json records."""
+    """The rules of a seed's life. None takes the environment's value. Those with no flag are for a copy to set."""
 
     max_growth: Annotated[float, Range(1, math.inf, "1 or more")] | None = None
     """the most parameters that a grown model may have, over the host's"""
-    training_epochs: Natural | None = None
+    training_epochs: Suppress[Natural | None] = None
     """epochs for which a seed incubates, learning with no effect on the output"""
-    incubation_steps: Count | None = None
+    incubation_steps: Suppress[Count | None] = None
     """the most steps of each such epoch in which it learns"""
-    min_gradient_ratio: NotNegative | None = None
+    min_gradient_ratio: Suppress[NotNegative | None] = None
     """the gradient that it needs to leave incubation, over the host's"""
-    blending_epochs: Count | None = None
+    blending_epochs: Suppress[Count | None] = None
     """epochs over which it is faded in"""
-    min_contribution_points: Annotated[float, Range(-math.inf, math.inf, "of any sign")] | None = None
+    min_contribution_points: Suppress[Annotated[float, Range(-math.inf, math.inf, "of any sign")] | None] = None
     """the contribution that it needs to be made permanent"""
-    min_cull_age: Natural | None = None
+    min_cull_age: Suppress[Natural | None] = None
     """epochs before the controller may remove it"""
-    stage_limit_epochs: Natural | None = None
+    stage_limit_epochs: Suppress[Natural | None] = None
     """it is removed after this many epochs in one stage; 0 sets no limit"""
-    embargo_epochs: Natural | None = None
+    embargo_epochs: Suppress[Natural | None] = None
     """epochs for which its slot then stays empty"""
-    cull_harmful: bool | None = None
+    cull_harmful: Suppress[bool | None] = None
     """after the last epoch, remove the seeds without which the model is better"""
 
 
@@ -120,18 +107,14 @@ class Evaluation:
     eval_every: Natural | None = None
     """updates between two points of the learning curve, eval/score; 0 turns it off. None gives up to eight points"""
 
-    def count(self, task: "Task") -> int:
+    def count(self, task: Task) -> int:
         """Of the final evaluation's tasks."""
         return task.eval_episodes if self.eval_episodes is None else self.eval_episodes
-
-    def idle_flags(self) -> Idle:
-        if self.eval_episodes == 0:
-            yield "eval_seed eval_split", "with --eval-episodes 0"
 
 
 @dataclass(frozen=True, slots=True)
 class Alerts:
-    """When the health monitor speaks up."""
+    """When the health monitor speaks up. These have no flags: a script gives `Args.alerts` another default."""
 
     alert_warmup: Natural = 5
     """updates before any alert about the policy's learning can fire"""
@@ -167,7 +150,7 @@ class Experiment:
     """host epochs, and so decisions, in an episode"""
     rent: NotNegative = 2.0
     """points that each doubling of the parameters costs"""
-    compute_rent: NotNegative | None = field(default=None, kw_only=True)
+    compute_rent: NotNegative | None = None
     """points that each doubling of the training FLOPs costs; None is 2 in the zoo, and 0 elsewhere"""
     seed: Natural = 1
     """seeds the controller and its training tasks"""
@@ -188,18 +171,16 @@ class Experiment:
     training: HostTraining = field(default_factory=HostTraining)
     evaluation: Evaluation = field(default_factory=Evaluation)
     machine: Machine = field(default_factory=Machine)
-    alerts: Alerts = field(default_factory=Alerts)
-    lifecycle: Lifecycle = field(default_factory=Lifecycle, kw_only=True)
-    typed_flags: tyro.conf.Suppress[tuple[str, ...]] = field(default=(), kw_only=True, compare=False)  # `cli` sets it
+    alerts: Suppress[Alerts] = field(default_factory=Alerts)
+    lifecycle: Lifecycle = field(default_factory=Lifecycle)
 
-    # A script says what its own flags are. The defaults are those of the first release's scripts, which did not.
-    first_flags: ClassVar[tuple[str, ...]] = ("total_timesteps",)  # --help lists them first
-    budget_flags: ClassVar[tuple[str, ...]] = ("total_timesteps", "tune_episodes")  # a resume may raise them
-    free_flags: ClassVar[tuple[str, ...]] = ("eval_sampled", "max_skipped_updates")  # a resume may change them
-    incidental_flags: ClassVar[tuple[str, ...]] = ("ddp_timeout", "checkpoint_lstm")  # they change no result
-    input_flags: ClassVar[tuple[str, ...]] = ("recording",)  # files that must stay the same in a resumed run
+    # A script lists its own flags here.
+    budget_flags: ClassVar[tuple[str, ...]] = ("total_timesteps",)  # a resumed run may raise them
+    free_flags: ClassVar[tuple[str, ...]] = ()  # a resumed run may change them
+    incidental_flags: ClassVar[tuple[str, ...]] = ()  # they change no result
+    input_flags: ClassVar[tuple[str, ...]] = ()  # files that must stay the same in a resumed run
 
-    def make_task(self) -> "Task | None":
+    def make_task(self) -> Task | None:
         """Override it to train a task of your own, instead of the one that the flags name."""
         return None
 
@@ -211,26 +192,6 @@ class Experiment:
         """Override it to score by a cost of your own."""
         usual = ZOO_COMPUTE_RENT if self.env_id == ZOO else 0.0
         return Prices(self.rent, usual if self.compute_rent is None else self.compute_rent)
-
-    def idle_flags(self) -> Idle:
-        """The flags that have no effect beside the others. A script extends this for its own."""
-        for item in fields(self):
-            if hasattr(group := getattr(self, item.name), "idle_flags"):
-                yield from group.idle_flags()
-        if (self.num_workers or 0) > self.num_envs:
-            yield "num_workers", "beyond --num-envs"
-        if self.lifecycle.training_epochs == 0 and self.lifecycle.min_gradient_ratio == 0:
-            yield "incubation_steps", "where no seed incubates"
-        if (task := self.make_task()) is not None:
-            unset = replace(self, env_id="shapes", data=None, host=None, training=HostTraining())
-            with suppress(Exception):  # then the task needs those flags
-                if (other := unset.make_task()) and other.describe() == task.describe():
-                    yield f"env_id data host {flag_names(self.training)}", "in a script whose own task does not read it"
-        usage = Usage(2, 1, 2, 1, 2, 1)
-        for name in ("rent", "compute_rent"):
-            dearer = replace(self, **{name: getattr(self.make_prices(), name) + 1})
-            if dearer.make_prices().charge(usage) == self.make_prices().charge(usage):
-                yield name, "in a script whose own prices do not use it"
 
     def check(self) -> None:
         """Refuse impossible flags. A script extends this for its own."""
@@ -271,8 +232,6 @@ def flatten(args: Any) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for item in fields(args):
         value = getattr(args, item.name)
-        if item.name == "typed_flags":
-            continue
         if is_dataclass(value):
             flat |= flatten(value)
         elif isinstance(value, tuple):
@@ -280,12 +239,6 @@ def flatten(args: Any) -> dict[str, Any]:
         else:
             flat[item.name] = str(value) if isinstance(value, Path) else value
     return flat
-
-
-def flag_names(args: Any, first: str = "", last: str = "") -> str:
-    """For `idle_flags`: all of a group's flags, or those from `first` to `last`."""
-    names = list(flatten(args))
-    return " ".join(names[names.index(first) : names.index(last) + 1] if first else names)
 
 
 def unflatten(defaults: T, flat: dict[str, Any]) -> T:
@@ -302,6 +255,10 @@ def unflatten(defaults: T, flat: dict[str, Any]) -> T:
     return replace(defaults, **changes)  # type: ignore[type-var]
 
 
+def range_in(hint: Any) -> Range | None:
+    return hint if isinstance(hint, Range) else next(filter(None, map(range_in, get_args(hint))), None)
+
+
 def check_numbers(args: Any) -> None:
     """Only flags that declare a `Range` are checked."""
     for name, hint in get_type_hints(type(args), include_extras=True).items():
@@ -309,8 +266,7 @@ def check_numbers(args: Any) -> None:
         if is_dataclass(value):
             check_numbers(value)
             continue
-        hint = get_args(hint)[0] if get_origin(hint) in (Union, types.UnionType, tuple) else hint
-        allowed = next((m for m in getattr(hint, "__metadata__", ()) if isinstance(m, Range)), None)
+        allowed = range_in(hint)
         for number in value if isinstance(value, tuple) else (value,):
             if allowed and number is not None and not (allowed.low <= number <= allowed.high and abs(number) < 2**63):
                 wanted = "below 2**63" if 2**63 <= number < math.inf else f"a finite number, {allowed.wording}"

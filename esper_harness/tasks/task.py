@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +16,10 @@ from torch import Tensor, nn
 import esper_core as core
 from esper_core import UserError
 from esper_harness.base.machine import Machine
-from esper_harness.growth.generations import Generation
 from esper_harness.growth.host_calls import cross_entropy
 from esper_harness.growth.metrics import Objective, choose_objective
+from esper_harness.growth.seed_sets import SeedSet
 from esper_harness.growth.seed_training import SEED_LR, SeedRate
-
-if TYPE_CHECKING:
-    from esper_harness.tasks.environment import Environment
-
-__all__ = ["Task", "task_id"]
 
 TASK_SETS = ("train", "tuning", "test")
 KIND, WEIGHTS, ORDER, VALIDATION, DROPOUT, SEEDS = range(6)  # a task's random streams
@@ -49,7 +44,7 @@ class Task:
     slots: Sequence[str] = ()  # () has them picked
     steps_per_epoch = 8
     eval_episodes = 48
-    blueprints: core.Blueprints = core.BLUEPRINTS
+    blueprints: core.Blueprints | None = None  # None takes the controller's, or else `BLUEPRINTS`
     rules: core.Rules | None = None  # None takes those of the blueprints
     seed_lr: SeedRate = None
     metric: Any = None  # a method (output, labels) -> points; None takes the usual one for the labels
@@ -96,8 +91,8 @@ class Task:
     def optimizer(self, host: nn.Module, machine: Machine) -> torch.optim.Optimizer:
         return torch.optim.AdamW(host.parameters(), SEED_LR)
 
-    def train_step(self, env: "Environment", batch: core.Batch) -> None:
-        """One step of the host. Between the two calls, `env.host` has its true gradients, and its seeds have none."""
+    def train_step(self, env: Any, batch: core.Batch) -> None:
+        """One step of an `Environment`'s host. Between the calls, it has its true gradients, and its seeds none."""
         env.backward(env.loss(batch))
         env.update()
 
@@ -122,7 +117,7 @@ class Task:
     def has_variants(self) -> bool:
         return self.variant(0) is not self
 
-    def suit_generation(self, generation: Generation) -> None:
+    def suit_seeds(self, seeds: SeedSet) -> None:
         """Give up the rules and the rate that were chosen for other seeds than these."""
 
     def data_summary(self) -> list[str]:

@@ -24,7 +24,7 @@ from helpers import (
 
 import ppo_lstm_factored as ppo
 from esper_core import WAIT
-from esper_harness.base.checkpoint import save_checkpoint
+from esper_harness.base.checkpoint import load_checkpoint, save_checkpoint
 from esper_harness.base.machine import Machine
 from esper_harness.tasks.environment import Environment, compiled_caller
 
@@ -95,10 +95,10 @@ def test_a_seeds_overflow_is_skipped_and_never_reaches_its_weights(scaled, facto
 
 def test_the_policys_scaler_is_saved_and_restored():
     run(ppo, "--amp --amp-dtype fp16 --run-dir run --eval-episodes 0 --target-kl None")
-    saved = ppo.load_checkpoint("run")
+    saved = load_checkpoint("run")
     save_checkpoint(Path("run/checkpoint.pt"), saved | {"scaler": saved["scaler"] | {"scale": 2.0}})
     run(ppo, "--resume run --total-timesteps 48", tiny=False)
-    assert ppo.load_checkpoint("run")["scaler"]["scale"] == 2
+    assert load_checkpoint("run")["scaler"]["scale"] == 2
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ def graphs(monkeypatch):
 
 
 def test_the_update_compiles_once_without_breaks_and_checkpoints_move_both_ways(graphs):
-    flags = "--host-kinds healthy --eval-episodes 0 --no-anneal-lr --no-anneal-ent"
+    flags = "--host-kinds healthy --eval-episodes 0 anneal_lr=false anneal_ent=false"
     run(ppo, flags, "--run-dir plain --total-timesteps 80")
     run(ppo, flags, "--run-dir mixed --total-timesteps 16")
     run(ppo, "--resume mixed --total-timesteps 64 --compile", tiny=False)

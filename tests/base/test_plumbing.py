@@ -35,11 +35,10 @@ def test_intervals_are_paired_and_count_the_spread_between_seeds():
 
 def test_an_older_checkpoint_migrates_and_a_newer_one_is_refused(monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(checkpoint, "MIGRATIONS", (lambda old: old | {"added": old["step"] + 1},))
-        assert load_checkpoint(V1 / "run")["added"] == 33
-        save_checkpoint(Path("newer.pt"), {"added": 0})
-        assert load_checkpoint("newer.pt")["added"] == 0
-    with pytest.raises(UserError, match=r"newer\.pt has format version 2"):
+        later.setattr(checkpoint, "CHECKPOINT_VERSION", 3)
+        save_checkpoint(Path("newer.pt"), {})
+    assert load_checkpoint(V1 / "run")["seed_set"] == "blended"
+    with pytest.raises(UserError, match=r"newer\.pt has format version 3"):
         load_checkpoint("newer.pt")
 
 

@@ -228,7 +228,7 @@ def test_measuring_leaves_modes_alpha_and_statistics_alone_even_after_an_excepti
 
     garden.host.head.register_forward_pre_hook(spy)
     try:
-        garden.model.measure([(garden.x, garden.y)])
+        garden.grower.growth.measure()
         assert fail_at is None
     except KeyError:
         assert fail_at

@@ -21,7 +21,7 @@ def test_a_cached_twin_is_keyed_by_all_that_affects_it_and_nothing_else():
         Path("model.py").write_text(code)
         keys.append(key("--host model.py:build"))
     assert len(set(keys)) == len(keys)
-    assert key("--rent 5 --compute-rent 1 --blending-epochs 2 --seed 9 --num-envs 8") == keys[0]
+    assert key("--rent 5 --compute-rent 1 blending_epochs=2 --seed 9 --num-envs 8") == keys[0]
 
 
 def test_a_twin_is_trained_once(monkeypatch):

@@ -5,7 +5,8 @@ from torch import nn
 
 import ppo_lstm_factored as ppo
 from esper_harness.base import load_checkpoint
-from esper_harness.episodes import encode, growth_spec, load_agent
+from esper_harness.controllers.encoding import encode, growth_spec
+from esper_harness.controllers.saved_agents import load_agent
 from esper_harness.growth import Features, observe
 
 

@@ -14,7 +14,7 @@ import heuristic_baseline as baselines
 from esper_core import WAIT, Action, Op, RewardConfig, Rules, make_reward
 from esper_harness.episodes import twins
 from esper_harness.growth.flops import flop_counter
-from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
+from esper_harness.growth.seed_sets import IDENTITY_BLUEPRINTS
 
 LENIENT = Rules(min_gradient_ratio=0.0, incubation_steps=2)
 
@@ -126,7 +126,7 @@ def test_every_control_pays_the_same_prices():
 
 
 def test_scoring_leaves_the_seeds_in_place():
-    env = environment("--min-gradient-ratio 0")
+    env = environment("min_gradient_ratio=0")
     env.play_epoch(planting(env.reset(0), 0, "cnn.conv_light"))
     for _ in range(3):
         state = env.play_epoch(WAIT)

@@ -11,11 +11,12 @@ from torch import nn
 
 import esper_core as core
 from esper_core import WAIT, Op, Rules, Stage
+from esper_harness import Everywhere
 from esper_harness.growth.host_calls import cross_entropy, muting, slots_of
-from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS, IDENTITY_RULES
+from esper_harness.growth.identity_seeds import IDENTITY_RULES
+from esper_harness.growth.seed_sets import IDENTITY_BLUEPRINTS
 from esper_harness.growth.tracing import NORMS
 from esper_harness.own_loop.grower import Grower
-from heuristic_baseline import Everywhere
 
 
 class ViT(nn.Module):

@@ -13,9 +13,10 @@ from torch import nn
 import esper_core as core
 from esper_core import WAIT, Action, Op
 from esper_harness.growth import validation_passes
+from esper_harness.growth.batches import unpack
 from esper_harness.growth.flat_optimizer import FlatOptimizer
-from esper_harness.growth.host_calls import call_host, cross_entropy, muting, output_part, own_modules, unpack
-from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
+from esper_harness.growth.host_calls import call_host, cross_entropy, muting, output_part, own_modules
+from esper_harness.growth.seed_sets import IDENTITY_BLUEPRINTS
 from esper_harness.own_loop.grower import Grower
 
 

@@ -12,10 +12,11 @@ from torch import nn
 
 import heuristic_baseline as baselines
 from esper_core import Action, Op, Stage, UserError
-from esper_harness.growth import IDENTITY_BLUEPRINTS, IDENTITY_RULES, rent_of_keeping, with_onward_offers
+from esper_harness import Everywhere
+from esper_harness.growth import IDENTITY_BLUEPRINTS, rent_of_keeping, with_onward_offers
 from esper_harness.growth.host_calls import muting
+from esper_harness.growth.identity_seeds import IDENTITY_RULES
 from esper_harness.own_loop import Grower, load_grown
-from heuristic_baseline import Everywhere
 
 X = 3 + torch.randn(512, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0] > X[:, 1]).long()

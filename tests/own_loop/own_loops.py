@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from esper_core import WAIT, Action, Op
+from esper_harness import Everywhere
 from esper_harness.own_loop.grower import Grower
-from heuristic_baseline import Everywhere
 from ppo_lstm_factored import load_controller
 
 
@@ -65,7 +65,7 @@ class Script:
 
 
 def rank():
-    from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
+    from esper_harness.growth.seed_sets import IDENTITY_BLUEPRINTS
 
     dist.init_process_group("gloo")
     me = dist.get_rank()

@@ -11,9 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from esper_core import UserError
-from esper_harness import Grower, WholeSet
+from esper_harness import Everywhere, Grower, WholeSet
 from esper_harness.growth import whole_set
-from heuristic_baseline import Everywhere
 
 X = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0] * X[:, 1] > 0).long()  # no linear host can learn this

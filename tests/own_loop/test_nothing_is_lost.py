@@ -13,9 +13,8 @@ from helpers import planting, same
 from torch import nn
 
 from esper_core import WAIT, Action, Op, UserError
-from esper_harness import Grower
-from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
-from heuristic_baseline import Everywhere
+from esper_harness import Everywhere, Grower
+from esper_harness.growth.seed_sets import IDENTITY_BLUEPRINTS
 
 X = torch.randn(128, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0] * X[:, 1] > 0).long()  # no linear host can learn this

@@ -13,10 +13,9 @@ from helpers import ROOT, planting, same
 
 import esper_core as core
 from esper_core import Op, UserError
-from esper_harness import Grower, load_grown, save_seeds, seeds_off
+from esper_harness import Everywhere, Grower, load_grown, save_seeds, seeds_off
 from esper_harness.growth.host_calls import slots_of
-from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
-from heuristic_baseline import Everywhere
+from esper_harness.growth.seed_sets import IDENTITY_BLUEPRINTS
 
 # One process imports them, since that takes long.
 pytestmark = pytest.mark.xdist_group("other libraries")
@@ -121,7 +120,7 @@ def test_the_lightning_example_grows_and_its_callback_resumes(capsys):
     data, results = torch.utils.data.DataLoader(example["table"](64), 16), []
     for resume in (None, "saved/epoch=1-step=8.ckpt"):
         torch.manual_seed(0)
-        growth = example["GrowthCallback"](data, controller=example["Everywhere"]("identity.mlp"))
+        growth = example["LightningGrower"](data, controller=example["Everywhere"]("identity.mlp"))
         saver = lightning.pytorch.callbacks.ModelCheckpoint("saved", save_top_k=-1)
         model = example["Regressor"]()
         lightning.Trainer(max_epochs=4, callbacks=[growth, saver], logger=False).fit(model, data, ckpt_path=resume)

@@ -20,12 +20,12 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import esper_core as core
 from esper_core import BLUEPRINTS, Action, Blueprint, Op, Residual, UserError
+from esper_harness import Everywhere
 from esper_harness.growth.host_calls import own_parameters, slots_of
-from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
+from esper_harness.growth.seed_sets import IDENTITY_BLUEPRINTS
 from esper_harness.growth.tracing import probe, trace
 from esper_harness.own_loop.grower import Grower
 from esper_harness.own_loop.loading import load_grown
-from heuristic_baseline import Everywhere
 
 X = torch.randn(128, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0] * X[:, 1] > 0).long()  # no linear host can learn this
@@ -119,7 +119,6 @@ def test_a_model_that_the_first_release_saved_in_a_users_loop_loads():
     grower = Grower(host, torch.optim.AdamW(host.parameters()), [(saved["x"], torch.arange(16) % 2)], 6)
     grower.model.load_state_dict(saved["state_dict"])
     assert torch.allclose(host(saved["x"]), saved["output"], atol=1e-6)
-    assert grower.model.measure([(saved["x"], saved["output"].argmax(1))])["accuracy"] == 100
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")

@@ -13,9 +13,8 @@ from helpers import same
 from torch import nn
 
 from esper_core import UserError
-from esper_harness import Grower, load_grown, save_seeds
+from esper_harness import Everywhere, Grower, load_grown, save_seeds
 from esper_harness.growth.host_calls import slots_of
-from heuristic_baseline import Everywhere
 
 X = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
 Y = X[:, :3].argmax(1)

@@ -18,9 +18,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import esper_harness
 from esper_core import UserError
-from esper_harness import load_grown, save_seeds
+from esper_harness import Everywhere, load_grown, save_seeds
 from esper_harness.growth.host_calls import slots_of
-from heuristic_baseline import Everywhere
 
 pytestmark = [pytest.mark.xdist_group("other libraries"), pytest.mark.filterwarnings("ignore")]
 

@@ -13,10 +13,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from esper_core import WAIT, Op, UserError
-from esper_harness import Grower, load_grown, save_seeds, seeds_off
+from esper_harness import Everywhere, Grower, load_grown, save_seeds, seeds_off
 from esper_harness.growth import IDENTITY_BLUEPRINTS
 from esper_harness.growth.host_calls import slots_of
-from heuristic_baseline import Everywhere
 
 GENERATOR = torch.Generator().manual_seed(0)
 X = torch.randn(512, 4, generator=GENERATOR)

@@ -7,18 +7,22 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import ROOT, SAMPLES, Garden, rows, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import branching_factored as branching
 import compare_runs
 import esper_core as core
+import esper_harness
 import heuristic_baseline as baselines
 import ppo_lstm_factored as ppo
 from esper_core import Op, UserError
+from esper_harness import Everywhere
 from esper_harness.base.checkpoint import load_checkpoint
-from esper_harness.episodes.policy import AgentController
+from esper_harness.controllers.saved_agents import AgentController
 from esper_harness.growth import IDENTITY_BLUEPRINTS
 from esper_harness.growth.host_calls import slots_of
 from esper_harness.growth.observe_blended import observe
@@ -185,11 +189,72 @@ def test_version_3_seeds_and_a_version_2_growers_state_open():
     assert grower.state.done and grower.state.val_loss < nn.functional.cross_entropy(saved["output"], y)
 
 
+def small_mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 2))
+
+
+@pytest.mark.xdist_group("other libraries")
+@pytest.mark.filterwarnings("ignore")
+def test_a_trainers_checkpoint_of_version_3_loads_and_resumes():
+    from transformers import Trainer, TrainingArguments
+
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = small_mlp()
+            self.layers[:4].requires_grad_(False)
+
+        def forward(self, x, labels=None):
+            logits = self.layers(x)
+            return {"logits": logits} | ({} if labels is None else {"loss": F.cross_entropy(logits, labels)})
+
+    then, folder = torch.load(V3 / "trainers_outputs.pt"), V3 / "trainer_checkpoint"
+    assert torch.allclose(load_grown(folder, Classifier()).layers(then["x"]), then["trainer_saved"], atol=1e-6)
+    data = [{"x": x, "labels": y} for x, y in zip(then["x"], then["y"], strict=True)]
+    flags = {"max_steps": 32, "per_device_train_batch_size": 8, "learning_rate": 0.01, "save_strategy": "no"}
+    settings = TrainingArguments("run", report_to=[], use_cpu=True, disable_tqdm=True, **flags)
+    trainer = Trainer(Classifier(), settings, train_dataset=data, eval_dataset=data)
+    plan = Everywhere("identity.bypass_low_rank", at_once=True)
+    trainer.add_callback(esper_harness.GrowerCallback(trainer, controller=plan, epochs=4))
+    trainer.train(str(folder))
+    assert torch.allclose(trainer.model.layers(then["x"]), then["trainer"], atol=0.02)
+
+
+@pytest.mark.xdist_group("other libraries")
+@pytest.mark.filterwarnings("ignore")
+def test_a_lightning_checkpoint_of_version_3_loads_and_resumes():
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = small_mlp()
+
+        def forward(self, x):
+            return self.layers(x)
+
+        def training_step(self, batch, index):
+            return F.cross_entropy(self(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 0.01)
+
+    then, file, module = torch.load(V3 / "trainers_outputs.pt"), V3 / "lightning.ckpt", Module()
+    assert torch.allclose(load_grown(file, Module())(then["x"]), then["lightning_saved"], atol=1e-6)
+    loader = DataLoader(TensorDataset(then["x"], then["y"]), 8)
+    options = {"controller": Everywhere("identity.mlp"), "epochs": 4, "loss_function": F.cross_entropy}
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    trainer = lightning.Trainer(max_epochs=8, callbacks=[esper_harness.LightningGrower(loader, **options)], **quiet)
+    trainer.fit(module, loader, ckpt_path=file)
+    assert torch.allclose(module(then["x"]), then["lightning"], atol=0.02)
+
+
 def test_a_checkpoint_is_plain_data_that_torch_loads_safely():
     run(ppo, "--run-dir ppo --amp --amp-dtype fp16 --export model.pt2")
     run(baselines, "--run-dir tuner --tune-episodes 48 --epochs 1 --eval-episodes 0")
     for file in ("ppo/checkpoint.pt", "tuner/checkpoint.pt", "model.grown.pt"):
-        assert torch.load(file, weights_only=True)["format_version"] == 1
+        assert torch.load(file, weights_only=True)["format_version"] == 2
 
 
 def test_another_observation_layout_is_refused_by_feature_name():
@@ -199,7 +264,7 @@ def test_another_observation_layout_is_refused_by_feature_name():
         return features
 
     with pytest.raises(UserError, match=r"checkpoint\.pt was trained on another observation layout.*mood"):
-        AgentController(ppo.Agent, load_checkpoint(V1 / "run"), richer).act([Garden().grower.state], None)
+        AgentController(ppo.Agent, V1 / "run", richer).act([Garden().grower.state], None)
 
 
 def test_a_newer_run_folder_is_refused(refused):

@@ -5,7 +5,7 @@ from typing import get_type_hints
 
 import pytest
 import torchvision
-from helpers import SAMPLES, words
+from helpers import SAMPLES, parse, words
 
 import bc_factored as bc
 import branching_factored as branching
@@ -14,7 +14,6 @@ import iql_factored as iql
 import ppo_lstm_factored as ppo
 import ppo_lstm_factored_ddp as ddp
 from esper_core import UserError
-from esper_harness.runs.command_line import parse, warn_of_idle_flags
 from esper_harness.runs.run_folder import read_record
 from esper_harness.tasks.settings import flag, flatten, unflatten
 
@@ -43,11 +42,14 @@ def numeric_flags(args):
 @pytest.mark.parametrize("script", [ppo, ddp, baselines, bc, iql, branching])
 def test_every_numeric_flag_refuses_negative_non_finite_and_senseless_zero_values(script):
     found = dict(numeric_flags(script.Args()))
-    del found["min_contribution_points"]  # it may have any sign
+    for name in ("min_contribution_points", "ent_head_weights", "obs_momentum", "max_skipped_updates"):
+        found.pop(name, None)  # the first may have any sign, and the others have no flag
+    if script in (ppo, ddp):
+        del found["lstm_layers"]
     assert len(found) > 25
     for name, is_tuple in found.items():
         for value in (-1, float("nan"), float("inf"), *([] if name in MAY_BE_ZERO else [0])):
-            with pytest.raises(UserError, match=f"{flag(name)} must be"):
+            with pytest.raises(UserError, match=f"({flag(name)}|{name}) must be"):
                 unflatten(script.Args(), {name: [1, 1, 1, value] if is_tuple else value}).check()
 
 
@@ -64,7 +66,7 @@ def test_every_numeric_flag_refuses_negative_non_finite_and_senseless_zero_value
         (ppo, "--num-minibatches 8", "--num-minibatches"),
         (ppo, "--total-timesteps 3", "--total-timesteps"),
         (ppo, "--gamma 1.5", "--gamma"),
-        (ppo, "--sparse-scale 0", "--sparse-scale"),
+        (ppo, "sparse_scale=0", "sparse_scale"),
         (ppo, "--ent-target 0.5 --ent-coef 0", "--ent-target"),
         (ppo, "--resume auto", "--run-dir"),
         (ppo, "--resume nowhere", "nowhere"),
@@ -116,46 +118,16 @@ def test_a_users_own_numeric_flag_may_be_negative():
     assert args.shift == -2
 
 
-@pytest.mark.parametrize(
-    ("script", "flags", "idle"),
-    [
-        (
-            ppo,
-            "--amp-dtype bf16 --compile-backend eager --record-episodes=9",
-            "amp-dtype compile-backend record-episodes",
-        ),
-        (ppo, "--amp --amp-dtype fp16 --record x.gz --record-episodes 9 --no-cuda --learning-rate 1", ""),
-        (
-            ppo,
-            "--eval-only shapes --no-anneal-lr --hidden-size 64 --reward-mode loss --seed 2",
-            "anneal-lr hidden-size reward-mode",
-        ),
-        (ppo, "--sparse-scale 2 --action-cost 1 --reward-mode sparse", "action-cost"),
-        (ppo, "--feed-forward --lstm-layers 2 --num-envs 4 --num-workers 8", "lstm-layers num-workers"),
-        (ppo, "--eval-episodes 0 --eval-seed 3 --eval-sampled", "eval-seed eval-sampled"),
-        (ppo, "--no-cuda --no-torch-deterministic", "torch-deterministic"),
-        (ddp, "--ddp-timeout 5", "ddp-timeout"),
-        (baselines, "--policy random --explore 0.1 --max-seeds 2 --alert-kl 1", "explore max-seeds alert-kl"),
-        (bc, "--alert-kl 1 --alert-gradient-drift 9", "alert-kl"),
-        (iql, "--beta 0 --max-weight 3 --holding-penalty 1", "max-weight holding-penalty"),
-    ],
-)
-def test_a_flag_that_has_no_effect_gets_a_warning_even_at_its_default(capsys, script, flags, idle):
-    warn_of_idle_flags(parse(script.Args, words(flags)))
-    assert set(re.findall(r"warning: --(\S+) has no effect", capsys.readouterr().err)) == set(idle.split())
-
-
 @pytest.mark.parametrize("kind", [ppo.Args, ddp.Args, baselines.Args, bc.Args, iql.Args, branching.Args, Shifted])
-def test_help_opens_with_a_dozen_flags_and_explains_every_flag_once(capsys, kind):
+def test_help_opens_with_the_problem_and_explains_every_flag(capsys, kind):
     with pytest.raises(SystemExit, match="0"):
         parse(kind, ["--help"])
     page = capsys.readouterr().out
-    first, *others = [re.findall(r"(?m)^. (--[a-z][a-z-]+)", box) for box in re.split(r"(?m)options [ ─╮]+$", page)[1:]]
-    assert len(first) == 12 and {"--env-id", "--data", "--host", "--resume"} < set(first)
-    assert sorted(first + [name for box in others for name in box]) == sorted(map(flag, flatten(kind())))
+    flags = re.findall(r"(?m)^. (--[a-z][a-z-]+)", page)
+    assert flags[:3] == ["--env-id", "--data", "--host"] and "--alert-kl" not in flags
     text = " ".join(re.sub("[|│]", " ", page).split())
     assert "Adam's learning rate" in text or kind is baselines.Args
-    assert text.count("(default:") == len(flatten(kind()))
+    assert text.count("(default:") == len(flags) == len(set(flags)) <= 70
 
 
 @dataclass(slots=True)

@@ -6,8 +6,8 @@ import torch
 from helpers import ROOT, Recall, curve, events, growth_lines, parasitised, train_on
 
 import ppo_lstm_factored as ppo
+from esper_core import Episode
 from esper_harness.episodes.episode_log import summarise
-from esper_harness.episodes.pool import Episode
 from esper_harness.runs.alerts import RULES, Monitor
 from esper_harness.tasks.settings import Alerts
 
@@ -43,7 +43,7 @@ def certain(agent):
     [
         ("entropy_collapse", Recall, "", certain),
         ("kl_spike", Recall, "--learning-rate 1 --target-kl None", None),
-        ("ratio_explosion", Recall, "--learning-rate 0.5 --clip-coef 1e6 --alert-ratio 1.9", None),
+        ("ratio_explosion", Recall, "--learning-rate 0.5 --clip-coef 1e6 alert_ratio=1.9", None),
         ("value_collapse", Recall, "", deaf_value),
         ("non_finite", paying(lambda reward, step: reward * (math.nan if step == 9 else 1)), "", None),
         ("gradient_drift", paying(lambda reward, step: reward * (1e5 if step > 16 else 1)), "", None),
@@ -53,7 +53,7 @@ def certain(agent):
 def test_each_alert_fires_once_on_its_fault(monkeypatch, capsys, alert, envs, flags, sabotage):
     real = ppo.parameter_groups
     monkeypatch.setattr(ppo, "parameter_groups", lambda agent: (sabotage and sabotage(agent), real(agent))[1])
-    train_on(envs, "--alert-warmup 0 --warmup-updates 0 --update-epochs 2", flags, updates=5)
+    train_on(envs, "alert_warmup=0 --warmup-updates 0 --update-epochs 2", flags, updates=5)
     assert alert in alerts()
     assert capsys.readouterr().out.count(f"ALERT {alert}") == 1
     assert curve("run", f"health/alert/{alert}") == [1]

@@ -11,7 +11,8 @@ import iql_factored as iql
 import ppo_lstm_factored as ppo
 from esper_harness.episodes.episode_log import layout
 from esper_harness.episodes.pool import Pool
-from esper_harness.runs import LearningCurve, learning_curve
+from esper_harness.runs import learning_curve
+from esper_harness.runs.learning_curve import LearningCurve
 from esper_harness.runs.run import Run
 from esper_harness.tasks.task import set_of
 

@@ -104,7 +104,7 @@ def test_the_result_does_not_depend_on_the_number_of_workers(monkeypatch):
 
 
 def test_a_larger_budget_extends_a_finished_run_with_its_saved_settings():
-    constant = "--no-anneal-lr --no-anneal-ent"
+    constant = "anneal_lr=false anneal_ent=false"
     run(ppo, constant, "--run-dir short")
     run(ppo, "--resume short --total-timesteps 64", tiny=False)
     run(ppo, constant, "--run-dir long --total-timesteps 64")

@@ -88,5 +88,5 @@ def test_the_tuner_finds_a_known_optimum_through_noise_on_training_tasks_within_
 
     space = baselines.Space(baselines.Policy, [dict.fromkeys(best, 0)], lambda rng, key, value: rng.randrange(4))
     logs = SimpleNamespace(checkpoint=None, save=lambda content: None, progress=lambda *arguments: None)
-    assert baselines.Tuner(space, 600, 1, logs, SimpleNamespace(num_envs=24, play=play)).tune() == best
+    assert baselines.RaceTuner(space, 600, 1, logs, SimpleNamespace(num_envs=24, play=play)).tune() == best
     assert 500 < len(played) <= 600 and {task % 10 for task in played} == {0}

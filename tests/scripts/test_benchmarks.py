@@ -7,9 +7,7 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY, finish, start
-
-from esper_harness.runs.command_line import parse
+from helpers import ROOT, TINY, finish, parse, start
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

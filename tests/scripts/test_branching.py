@@ -5,16 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import curve, planting, run, same, weights, words
+from helpers import curve, parse, planting, run, same, weights, words
 
 import branching_factored as branching
 import ppo_lstm_factored as ppo
 from esper_core import WAIT, Action, Op
+from esper_harness.controllers.encoding import encode, growth_spec
 from esper_harness.episodes.pool import Pool
-from esper_harness.episodes.vector import encode, growth_spec
-from esper_harness.growth import IDENTITY_BLUEPRINTS, charging_thrift, is_priced, with_onward_offers
-from esper_harness.growth.generations import observe
-from esper_harness.runs.command_line import parse
+from esper_harness.growth import IDENTITY_BLUEPRINTS, charging_thrift, observe, with_onward_offers
 from esper_harness.runs.prepare import prepare
 from esper_harness.tasks.environment import Environment
 from esper_harness.tasks.settings import Experiment
@@ -65,11 +63,11 @@ def test_every_explored_episode_has_a_partner_that_lacks_only_its_last_move():
 
 
 def test_settling_makes_fossils_and_changes_no_result():
-    waited = play(plant_once, "--host-kinds table/frozen", "--min-contribution-points -100")
+    waited = play(plant_once, "--host-kinds table/frozen", "min_contribution_points=-100")
     settled = play(
         lambda state: plant_once(state, branching.settle(state)),
         "--host-kinds table/frozen",
-        "--min-contribution-points -100",
+        "min_contribution_points=-100",
     )
     assert "FOSSILIZED" in {state.slots[0].stage.name for state in settled}
     assert [state.val_loss for state in waited] == [state.val_loss for state in settled]
@@ -82,7 +80,7 @@ def test_the_priced_features_are_those_that_change_with_the_prices_and_the_room(
     changed = set()
     for names, (ours, theirs) in zip(spec.features, obs[:3], strict=True):
         changed |= {name for i, name in enumerate(names) if not torch.equal(ours[..., i], theirs[..., i])}
-    priced = {name for names in spec.features for name in names if is_priced(name)}
+    priced = {name for names in spec.features for name in names if (name in branching.PRICED_FEATURES)}
     assert changed == priced - {"conv_rent"}  # a table's host is offered no convolution
 
 
@@ -194,7 +192,7 @@ def test_a_planting_pays_the_part_of_thrift_that_its_rent_lacks_and_only_where_i
     lacking = float((branching.seen_rents(before, slots) - branching.rents(before, slots))[action[:3]])
     reward = charging_thrift(lambda *step: {"rent": -1.0}, 0.1)
     assert lacking > 0.1 and reward(before, action, after) == pytest.approx({"rent": -1, "thrift": -lacking / 10})
-    singles = replace(before, blueprints=tuple(offer for offer in before.blueprints if not offer.onward))
+    singles = replace(before, seed_set="identity")
     assert reward(before, WAIT, after) == reward(singles, planting(singles, 0, "identity.mlp"), after) == {"rent": -1}
 
 

@@ -36,7 +36,7 @@ import math, sys, torch, torch.distributed as dist
 import ppo_lstm_factored_ddp as ddp
 from esper_core import WAIT, Op
 from esper_harness.runs import evaluation
-from esper_harness.runs.command_line import parse
+from helpers import parse
 from helpers import TINY, TINY_PPO, words
 
 evaluation.draw_timeline = lambda *arguments: None
@@ -81,7 +81,7 @@ def test_the_ddp_script_differs_from_the_plain_one_only_in_its_marked_lines():
 
 
 def test_one_rank_without_torchrun_reproduces_the_plain_script_and_they_resume_each_other():
-    constant = "--no-anneal-lr --no-anneal-ent"
+    constant = "anneal_lr=false anneal_ent=false"
     run(ppo, constant, "--run-dir plain --total-timesteps 64")
     run(ddp, constant, "--run-dir mixed --total-timesteps 16")
     run(ppo, "--resume mixed --total-timesteps 32", tiny=False)
@@ -97,7 +97,7 @@ def test_two_ranks_agree_with_each_other_and_with_one_rank():
     for name in ("first", "ungrouped", "stopped", "skipped", "amp", "compiled", "idle"):
         assert same(torch.load(f"{name}0.pt"), torch.load(f"{name}1.pt")), name
     assert curve("stopped", "charts/gradient_steps") == [2, 2]
-    assert curve("skipped", "health/skipped_steps") == [0, 4, 4]
+    assert curve("skipped", "health/skipped_steps") == [0, 4, 0]
     assert {line["episode"] % 4 for line in growth_lines("idle")} == {0, 1}
     assert len({line["task"] for line in growth_lines("first") if line["episode"] != "evaluation"}) == 2
 

@@ -7,20 +7,36 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
-from helpers import ROOT, TINY, TINY_PPO, Garden, curve, environment, events, finish, planting, rows, run, start, words
+from helpers import (
+    ROOT,
+    TINY,
+    TINY_PPO,
+    Garden,
+    curve,
+    environment,
+    events,
+    finish,
+    parse,
+    planting,
+    rows,
+    run,
+    start,
+    words,
+)
 
 import ppo_lstm_factored as ppo
-from esper_core import BLUEPRINTS, Branch
+from esper_core import BLUEPRINTS, Branch, Rules, UserError
 from esper_harness.base.checkpoint import load_checkpoint
-from esper_harness.growth import IDENTITY_BLUEPRINTS, IDENTITY_RULES, has_identity_seeds
-from esper_harness.runs.command_line import parse
+from esper_harness.growth import IDENTITY_BLUEPRINTS, observe, seed_sets
+from esper_harness.growth.features import Features
+from esper_harness.growth.identity_seeds import IDENTITY_RULES
 from esper_harness.runs.gym import GrowthEnv
 from esper_harness.runs.run_folder import read_record
 from esper_harness.tasks.settings import Experiment
@@ -44,15 +60,19 @@ def observe(state):
     features.scalars["odd_epoch"] = state.epoch % 2
     return features
 
-def make_reward(config, gamma):
-    return lambda before, action, after: {"steps": 1.0}
+def steps(before, action, after):
+    return {"steps": 1.0}
 
 """
 
 
 def test_a_copy_of_the_script_changes_reward_observation_blueprints_and_network_with_two_workers():
     source = (ROOT / "ppo_lstm_factored.py").read_text().replace("MASKED_LOGIT = ", CHANGES + "MASKED_LOGIT = ")
-    Path("mine.py").write_text(source.replace("nn.LayerNorm(width)", "nn.RMSNorm(width)"))
+    Path("mine.py").write_text(
+        source.replace("nn.LayerNorm(width)", "nn.RMSNorm(width)").replace(
+            "observe, blueprints, reward", "observe, BLUEPRINTS, steps"
+        )
+    )
     finish(start("mine.py", TINY, TINY_PPO, "--num-workers 2 --run-dir run"))
     saved = load_checkpoint("run")
     assert saved["blueprints"] == ["cnn.swish"] and saved["features"][0][-1] == "odd_epoch"
@@ -126,7 +146,7 @@ def test_the_identity_seed_example_keeps_the_zoos_rules_and_observation(brief_zo
 def test_a_seed_of_ones_own_starts_as_the_identity_and_learns_whatever_its_name(name):
     own = runpy.run_path(str(ROOT / "examples/custom_identity_seed.py"))
     garden = Garden(blueprints={**IDENTITY_BLUEPRINTS, name: Branch(own["gated"], own["fits"], "linear")})
-    assert has_identity_seeds(garden.grower.state)
+    assert garden.grower.state.seed_set == "identity"
     before = garden.host.eval()(garden.x)
     garden.grower.act(planting(garden.grower.state, 0, name))
     assert torch.equal(garden.host(garden.x), before)
@@ -135,9 +155,23 @@ def test_a_seed_of_ones_own_starts_as_the_identity_and_learns_whatever_its_name(
     assert garden.model.slots[0].seed.out.weight.any()
 
 
-def test_a_blended_seed_in_the_identity_table_gets_a_warning(capsys):
-    environment(blueprints={**IDENTITY_BLUEPRINTS, "cnn.norm": BLUEPRINTS["cnn.norm"]})
-    assert "has the blended seeds' rules and observation" in capsys.readouterr().err
+def test_a_table_with_both_kinds_of_seed_has_the_blended_seeds_rules_and_observation():
+    env = environment(blueprints={**IDENTITY_BLUEPRINTS, "cnn.norm": BLUEPRINTS["cnn.norm"]})
+    assert env.setup.rules == Rules() and "time_left" in observe(env.reset(0)).scalars
+
+
+def test_a_set_of_seeds_is_added_in_one_place_and_its_controller_brings_it_along(monkeypatch):
+    def few_features(state):
+        return Features({"epoch": state.epoch}, [{"x": 0.0}] * len(state.slots), [[{"x": 0.0}]] * len(state.slots))
+
+    table = {"mine.mlp": IDENTITY_BLUEPRINTS["identity.mlp"]}
+    mine = replace(IDENTITY_BLUEPRINTS, name="mine", blueprints=table, observe=few_features, most_slots=1)
+    with pytest.raises(UserError, match="no set of seeds 'mine'"):
+        Garden(blueprints=mine)
+    monkeypatch.setattr(seed_sets, "SEED_SETS", seed_sets.SEED_SETS | {"mine": mine})
+    ppo.main(parse(ppo.Args, words(TINY, TINY_PPO, "--run-dir run")), mine)
+    grower = Garden(controller="run", slots=()).grower
+    assert (grower.state.seed_set, len(grower.state.slots)) == ("mine", 1) and grower.decide() in grower.state.legal
 
 
 def test_the_reward_example_logs_its_components(monkeypatch):
@@ -154,7 +188,7 @@ def test_the_task_example_is_a_regression_on_identity_seeds_and_a_grower_takes_i
 ):
     example("custom_task.py", monkeypatch, TINY, TINY_PPO, "--noise 0.2 --run-dir run --export model.pt2")
     printed = capsys.readouterr()
-    assert "score = 100 x R squared" in printed.out and "--host-batches has no effect" in printed.err
+    assert "score = 100 x R squared" in printed.out
     assert read_record(Path("run"))["environment"]["task.noise"] == 0.2
     assert torch.export.load("model.pt2").module()(torch.zeros(5, 4)).shape == (5, 1)
     grower = Garden(controller=ppo.load_controller("run")).grower

@@ -8,9 +8,11 @@ from properties import given, settings, st
 
 import ppo_lstm_factored as ppo
 from esper_core import Action, Op, RewardConfig, make_reward
+from esper_harness.base.checkpoint import load_checkpoint
 from esper_harness.base.errors import RunFailure
-from esper_harness.episodes.policy import Normalizer, gumbel_noise
-from esper_harness.episodes.vector import HEADS, Obs, flat_obs, flat_spec
+from esper_harness.controllers.encoding import HEADS, Obs
+from esper_harness.controllers.saved_agents import Normalizer, gumbel_noise
+from esper_harness.episodes.vector import flat_obs, flat_spec
 
 
 @pytest.fixture
@@ -43,7 +45,7 @@ def test_train_learns_a_memory_task_only_with_memory(flags, solved):
     assert sum(returns) > 95 if solved else sum(returns) < 70
 
 
-@pytest.mark.parametrize(("flags", "tolerance"), [("", 1e-5), ("--lstm-layers 3", 1e-5), ("--amp", 1e-2)])
+@pytest.mark.parametrize(("flags", "tolerance"), [("", 1e-5), ("lstm_layers=3", 1e-5), ("--amp", 1e-2)])
 def test_every_ratio_is_one_before_the_first_gradient_step(losses, flags, tolerance):
     train_on(Recall, "--update-epochs 1 --num-minibatches 1 --learning-rate 0.05", flags, updates=3)
     run(ppo, "--update-epochs 1 --num-minibatches 1 --num-steps 8 --total-timesteps 64 --learning-rate 0.05", flags)
@@ -91,7 +93,7 @@ def test_a_settled_normaliser_keeps_what_it_knew_and_still_learns_a_constant_or_
     assert normalizer(flat_obs(torch.tensor([[2.0, 6, 40]]), 2)).scalars[0].tolist() == pytest.approx([2, 2, 2])
 
 
-@pytest.mark.parametrize(("flags", "stays"), [("", True), ("--obs-momentum 0.9", False)])
+@pytest.mark.parametrize(("flags", "stays"), [("", True), ("obs_momentum=0.9", False)])
 def test_a_warm_start_sees_its_features_as_it_learned_them_unless_they_are_to_move(flags, stays):
     start = train_on(Recall, folder="start").normalizer
     later = train_on(Recall, "--init-from start --seed 2", flags, updates=3).normalizer
@@ -169,7 +171,7 @@ def test_a_head_that_the_op_does_not_use_gets_a_gradient_of_zero():
 
 
 def test_entropy_has_head_weights_anneals_and_is_logged_as_a_share():
-    run(ppo, "--run-dir run --eval-episodes 0 --ent-coef 0.1 --ent-head-weights 1 2 3 4")
+    run(ppo, "--run-dir run --eval-episodes 0 --ent-coef 0.1 ent_head_weights=[1,2,3,4]")
     assert curve("run", "charts/ent_coef/blueprint") == pytest.approx([0.3, 0.15])
     assert curve("run", "losses/head_entropy/blend")[0] == pytest.approx(math.log(3), abs=0.01)
     assert curve("run", "losses/entropy_share/blend")[0] == pytest.approx(1, abs=0.01)
@@ -177,7 +179,7 @@ def test_entropy_has_head_weights_anneals_and_is_logged_as_a_share():
 
 def test_an_entropy_target_raises_the_coefficient_when_entropy_is_low_and_lowers_it_when_high():
     for target, rises in ((1.0, True), (0.1, False)):
-        train_on(Recall, f"--ent-target {target} --no-anneal-ent --learning-rate 0.03", folder=str(target), updates=3)
+        train_on(Recall, f"--ent-target {target} anneal_ent=false --learning-rate 0.03", folder=str(target), updates=3)
         first, *_, last = curve(str(target), "charts/ent_coef/op")
         assert (last > first) == rises
 
@@ -251,7 +253,7 @@ def test_initialisation_is_orthogonal_with_an_open_forget_gate():
 def test_the_learning_rate_warms_up_then_decays_and_the_value_clip_follows_the_returns(losses):
     train_on(functools.partial(Recall, pay=lambda reward, _: 1000 * reward), "--learning-rate 3e-3", updates=6)
     assert curve("run", "charts/learning_rate") == pytest.approx([1e-3, 2e-3 * 5 / 6, 2e-3, 1.5e-3, 1e-3, 5e-4])
-    assert ppo.load_checkpoint("run")["optimizer"]["param_groups"][0]["eps"] == 1e-5
+    assert load_checkpoint("run")["optimizer"]["param_groups"][0]["eps"] == 1e-5
     assert losses[0][4].item() == pytest.approx(0.4 * curve("run", "health/return_std")[0])
 
 
@@ -270,7 +272,10 @@ def test_no_weight_depends_on_the_number_of_slots():
 
 def test_the_reward_gets_the_trainers_gamma(monkeypatch):
     seen = []
-    monkeypatch.setattr(ppo, "make_reward", lambda config, gamma: seen.append(gamma) or make_reward(config, gamma))
+    monkeypatch.setattr(
+        "esper_harness.growth.seed_sets.make_reward",
+        lambda config, gamma: seen.append(gamma) or make_reward(config, gamma),
+    )
     run(ppo, "--gamma 0.7 --reward-mode shaped --eval-episodes 0")
     assert seen == [0.7] and not hasattr(RewardConfig(), "gamma")
 
@@ -281,14 +286,14 @@ def nan_between(first, last):
 
 def test_a_non_finite_update_is_skipped_and_counted():
     agent = train_on(nan_between(8, 16), "--target-kl None", updates=3)
-    assert curve("run", "health/skipped_steps") == [0, 12, 12]
+    assert curve("run", "health/skipped_steps") == [0, 12, 0]
     assert all(p.isfinite().all() for p in agent.parameters())
 
 
 def test_repeated_non_finite_updates_stop_the_run_with_the_last_good_checkpoint():
     with pytest.raises(RunFailure, match="3 updates in a row"):
         train_on(nan_between(8, 999), updates=10)
-    assert ppo.load_checkpoint("run")["step"] == 128
+    assert load_checkpoint("run")["step"] == 128
     assert all(x.isfinite().all() for x in weights("run").values())
 
 

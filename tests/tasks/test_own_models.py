@@ -5,21 +5,20 @@ import models
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, Garden, environment, finish, rows, run, same, start
+from helpers import ROOT, Garden, environment, finish, parse, rows, run, same, start
 from torch.utils.data import DataLoader, TensorDataset
 
 import esper_core as core
 import heuristic_baseline as baselines
 import ppo_lstm_factored as ppo
 from esper_core import WAIT, UserError
-from esper_harness.growth.generations import BLENDED
 from esper_harness.growth.host_calls import cross_entropy
+from esper_harness.growth.seed_sets import BLENDED
 from esper_harness.growth.tracing import trace
 from esper_harness.own_loop.grower import Grower
 from esper_harness.own_loop.loading import load_grown
 from esper_harness.own_loop.slot_picking import pick_slots
 from esper_harness.runs import evaluation
-from esper_harness.runs.command_line import parse
 from esper_harness.runs.prepare import prepare
 from esper_harness.tasks.data.shapes import draw_shapes
 
@@ -147,7 +146,7 @@ def test_a_twin_that_is_better_is_exported_instead_and_the_verdict_is_plain(own,
     x = (np.random.default_rng(0).integers(100, size=(200, 16, 16, 3)) + 150 * y[:, None, None, None]).astype(np.uint8)
     names = np.array(["dark", "light"])[y]
     np.savez("data.npz", x_train=x[:150], y_train=names[:150], x_test=x[150:], y_test=names[150:])
-    flags = "--policy everywhere --cull-harmful False --host-batches 8 --slots encoder.layers.1 --controls"
+    flags = "--policy everywhere cull_harmful=false --host-batches 8 --slots encoder.layers.1 --controls"
     run(baselines, own, host("Encoder"), flags, "--export model.pt2 --run-dir run")
     printed, (row,) = capsys.readouterr().out, rows("run")
     assert "Exported the never-grown twin" in printed and "not run: this host cannot be widened" in printed

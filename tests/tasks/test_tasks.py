@@ -18,11 +18,11 @@ import heuristic_baseline as baselines
 import ppo_lstm_factored as ppo
 from esper_core import WAIT, Op
 from esper_harness.base.checkpoint import load_checkpoint
+from esper_harness.controllers.encoding import encode, growth_spec
+from esper_harness.controllers.saved_agents import action_odds, load_agent
 from esper_harness.episodes import twins
-from esper_harness.episodes.policy import action_odds, load_agent
-from esper_harness.episodes.vector import encode, growth_spec
-from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
 from esper_harness.growth.observe_blended import observe
+from esper_harness.growth.seed_sets import IDENTITY_BLUEPRINTS
 from esper_harness.runs.run_folder import read_record
 from esper_harness.tasks.environment import Environment
 from esper_harness.tasks.task import Task
@@ -117,8 +117,8 @@ def test_one_copied_file_changes_rules_task_score_and_agent_with_two_workers_and
 
 
 def test_rules_are_flags_that_take_effect_and_are_recorded():
-    plan = "--policy schedule --plan 0:block1:cnn.norm:linear --min-gradient-ratio 0 --run-dir run"
-    run(baselines, plan, "--training-epochs 2 --blending-epochs 1 --min-contribution-points -100")
+    plan = "--policy schedule --plan 0:block1:cnn.norm:linear min_gradient_ratio=0 --run-dir run"
+    run(baselines, plan, "training_epochs=2 blending_epochs=1 min_contribution_points=-100")
     events = [(line["epoch"], line["event"]) for line in growth_lines("run")][:5]
     assert events == [(0, "germinated"), (0, "training"), (2, "blending"), (3, "probationary"), (3, "fossilized")]
     assert read_record(Path("run"))["environment"]["rules"]["training_epochs"] == 2

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import Recall, planting, rows, run, same, train_on, words
+from helpers import Recall, parse, planting, rows, run, same, train_on, words
 
 import bc_factored as bc
 import esper_core as core
@@ -15,14 +15,13 @@ import heuristic_baseline as baselines
 import iql_factored as iql
 import ppo_lstm_factored as ppo
 from esper_core import WAIT, Op
-from esper_harness.episodes.policy import Normalizer
-from esper_harness.episodes.vector import encode, growth_spec
-from esper_harness.growth import IDENTITY_BLUEPRINTS, with_onward_offers
+from esper_harness.controllers.encoding import encode, growth_spec
+from esper_harness.controllers.saved_agents import Normalizer
+from esper_harness.growth import IDENTITY_BLUEPRINTS, observe, with_onward_offers
 from esper_harness.growth.describing import bend
-from esper_harness.growth.generations import observe
-from esper_harness.runs.command_line import parse
 from esper_harness.runs.prepare import prepare
 from esper_harness.runs.recording import read_recording
+from esper_harness.runs.tuning.recipes import Option, beliefs
 from esper_harness.tasks.environment import Environment
 from esper_harness.tasks.presets import unsafe_in_channels_last
 from esper_harness.tasks.settings import Experiment
@@ -37,7 +36,7 @@ SHORT = "--env-id zoo --epochs 3 --num-envs 4 --eval-episodes 2 --no-cuda"
 TOGETHER = with_onward_offers(IDENTITY_BLUEPRINTS)
 
 
-def setup(*flags, blueprints=core.BLUEPRINTS):
+def setup(*flags, blueprints=None):
     return prepare(parse(Experiment, words(SHORT, *flags)), blueprints)
 
 
@@ -49,7 +48,7 @@ def tasks(task_set, count=1000):
     return [task_id(task_set, 0, n) for n in range(count)]
 
 
-def begin(kind, *flags, wanted=is_small, blueprints=core.BLUEPRINTS):
+def begin(kind, *flags, wanted=is_small, blueprints=None):
     env = Environment(setup("--host-kinds", kind, *flags, blueprints=blueprints))
     return env, env.reset(next(n for n in tasks("tuning") if wanted(env.task.variant(n))))
 
@@ -289,18 +288,18 @@ def test_the_tuner_keeps_to_its_budget_and_its_result_can_be_read_back(capsys, r
 
 def test_the_tuner_believes_trials_and_lets_them_tell_about_similar_hosts():
     kinds = ("cnn/probe", "cnn/tuned", "gpt/tuned")
-    options = [baselines.Option(kind, plan, 1.0) for kind in kinds for plan in ("first:conv", "last:mlp")]
+    options = [Option(kind, plan, 1.0) for kind in kinds for plan in ("first:conv", "last:mlp")]
     trials = [(option, task, lead) for task in range(40) for option, lead in ((0, 6.0), (1, -3.0))]
-    means, spreads = baselines.beliefs(options, trials)
+    means, spreads = beliefs(options, trials)
     assert means[:2] == pytest.approx([6, -3], abs=0.4) and means[0] > means[2] > means[4] > -1
     assert spreads[0] < spreads[2] < spreads[4]
-    assert baselines.beliefs(options, [])[0] == [-1] * 6
+    assert beliefs(options, [])[0] == [-1] * 6
 
 
 def test_the_large_gains_of_frozen_hosts_do_not_sway_the_tuner_about_others():
-    options = [baselines.Option(f"cnn/{start}", "first:conv", 1.0) for start in ("frozen", "scratch")]
+    options = [Option(f"cnn/{start}", "first:conv", 1.0) for start in ("frozen", "scratch")]
     trials = [(0, task, 60.0) for task in range(8)] + [(1, task, -0.8) for task in range(8, 16)]
-    means, _ = baselines.beliefs(options, trials)
+    means, _ = beliefs(options, trials)
     assert means[0] > 40 and means[1] < 0
 
 
@@ -343,3 +342,7 @@ def test_the_general_controller_brings_its_seeds_to_other_hosts():
     run(ppo, "--eval-only general --rent 0 --eval-episodes 4 --run-dir run")
     planted = [entry.split(":")[2] for row in rows("run") for entry in row["plan"].split()]
     assert planted and all(name.startswith("identity.") for name in planted)
+
+
+def test_seeds_that_are_planted_together_let_episodes_share_their_training():
+    assert setup(blueprints=TOGETHER).can_fork

@@ -1,3 +1,1 @@
 """From files of images or text to cached splits and their batches."""
-
-__all__: list[str] = []

@@ -23,8 +23,6 @@ from esper_harness.tasks.data.readers import (
     split_of,
 )
 
-__all__: list[str] = []
-
 # Hidden files, and what archivers, Python, Windows and network drives leave behind. `__background__` can be a class.
 CLUTTER = re.compile(r"\..*|__(?!.*__$).*|__pycache__|Thumbs\.db|desktop\.ini|@eaDir")
 MAX_DEPTH = 32

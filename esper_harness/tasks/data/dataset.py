@@ -20,8 +20,6 @@ from esper_harness.base.files import atomic, cache_folder, digest, printable
 from esper_harness.tasks.data import class_folders, readers, shapes
 from esper_harness.tasks.data.readers import Array, DamagedData, ImageOptions, Split, Splits
 
-__all__: list[str] = []
-
 SPLITS = ("train", "val", "test")
 SHAPES_COUNTS = (20_000, 4_000, 4_000)
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 10_000

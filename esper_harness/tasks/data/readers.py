@@ -2,7 +2,9 @@
 
 import codecs
 import gzip
+import io
 import itertools
+import json
 import math
 import os
 import pickle
@@ -11,7 +13,7 @@ import struct
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,8 +26,6 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from esper_core import UserError
-
-__all__: list[str] = []
 
 Array = NDArray[Any]
 SPLIT_NAMES = (
@@ -76,7 +76,7 @@ class ImageOptions:
 def reading(path: Path | str) -> Iterator[None]:
     try:
         yield
-    except (*DAMAGE, pickle.UnpicklingError, Image.DecompressionBombError) as error:
+    except (*DAMAGE, MemoryError, pickle.UnpicklingError, Image.DecompressionBombError) as error:
         raise DamagedData(f"{path} is damaged or unreadable: {error}") from error
 
 
@@ -115,20 +115,13 @@ def read_text(path: Path, options: ImageOptions) -> Array:
     if not is_text(path):
         raise UserError(f"--data: {path} is not a text file")
     options.check(path, path.stat().st_size)
-    not_text = UserError(f"--data: {path} holds NUL bytes, so it is not text. Unpack an archive; save UTF-16 as UTF-8")
     with reading(path), path.open("rb") as file:
-        raw = file.read(2**16)
-        if b"\0" in raw and not raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
-            raise not_text
-        raw += file.read()
-        if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            raw = raw.decode("utf-32").encode()
-        elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raw = raw.decode("utf-16").encode()
-    if b"\0" in raw:
-        raise not_text
-    raw = raw.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return np.frombuffer(raw, np.uint8)
+        encoding = json.detect_encoding(file.peek(4))
+        text = io.TextIOWrapper(file, encoding, "surrogateescape")
+        start = text.read(2**16)
+        if "\0" in start or "\0" in (rest := text.read()):
+            raise UserError(f"--data: {path} holds NUL bytes, so it is not text. Unpack it, if it is an archive")
+        return np.frombuffer((start + rest).encode(errors="surrogateescape"), np.uint8)
 
 
 def read_arrays(path: Path, files: Iterable[str], options: ImageOptions, notes: list[str]) -> Splits | None:
@@ -273,30 +266,17 @@ def pair_up(path: Path, found: dict[tuple[str, str], list[Any]]) -> dict[str, tu
 
 
 def read_npz(path: Path, options: ImageOptions, notes: list[str]) -> Splits:
-    with reading(path), zipfile.ZipFile(path) as archive:
-        members = {name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")}
-        headers = {key: npy_header(archive, name) for key, name in members.items()}
-        pairs = pair_up(path, npz_roles(path, {key: shape for key, (shape, _) in headers.items()}, notes))
-        used = {key: headers[key] for pair in pairs.values() for key in pair}
-        for key in (key for key, (_, dtype) in used.items() if dtype.hasobject):
-            raise UserError(
-                f"{path}: {key} holds Python objects, which only unpickling could read. "
-                "Save labels with .astype(str), and images of one size with np.stack"
-            )
-        options.check(path, sum(math.prod(shape) * dtype.itemsize for shape, dtype in used.values()))
-
-        def load(key: str) -> Array:
-            with archive.open(members[key]) as file:
-                return np.lib.format.read_array(file, allow_pickle=False)
-
-        return {split: conform(f"{path} ({x})", load(x), load(y), options) for split, (x, y) in pairs.items()}
+    with reading(path), zipfile.ZipFile(path) as archive, np.load(path) as arrays:
+        options.check(path, sum(member.file_size for member in archive.infolist()))
+        pairs = pair_up(path, npz_roles(path, arrays, notes))
+        return {split: conform(f"{path} ({x})", arrays[x], arrays[y], options) for split, (x, y) in pairs.items()}
 
 
-def npz_roles(path: Path, shapes: dict[str, tuple[int, ...]], notes: list[str]) -> dict[tuple[str, str], list[Any]]:
+def npz_roles(path: Path, arrays: Mapping[str, Array], notes: list[str]) -> dict[tuple[str, str], list[Any]]:
     """The arrays that may be each split's images, and its labels."""
     found: dict[tuple[str, str], list[Any]] = {}
     others: dict[str, list[str]] = {}
-    for key in shapes:
+    for key in arrays:
         words = re.split(r"[-_ ]", {"arr_0": "x", "arr_1": "y"}.get(key, key).lower())
         rest = [word for word in words if not split_of(word)]
         if len(rest) == 1 and rest[0] in IMAGE_WORDS + LABEL_WORDS:
@@ -305,25 +285,15 @@ def npz_roles(path: Path, shapes: dict[str, tuple[int, ...]], notes: list[str]) 
         else:
             others[key] = words
     expected = "expected arrays x and y, or x_train, y_train, x_val, y_val, x_test and y_test"
-    if not found or "arr_2" in shapes:
-        raise UserError(f"{path}: {expected}; found {list(shapes)}")
+    if not found or "arr_2" in arrays:
+        raise UserError(f"{path}: {expected}; found {list(arrays)}")
     for x, y in itertools.permutations(others, 2):
         named = set(others[x]) & set(IMAGE_WORDS) and set(others[y]) & set(LABEL_WORDS)
-        if named and len(shapes[x]) > 2 and shapes[x][0] > 1 and shapes[x][:1] == shapes[y][:1]:
+        if named and arrays[x].ndim > 2 and len(arrays[x]) > 1:
             raise UserError(f"{path}: {x} and {y} look like a split, but not which one; {expected}")
     if others:
         notes.append(f"left out the arrays {', '.join(others)}")
     return found
-
-
-def npy_header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """An array's shape and type, before any memory is set aside for it."""
-    with archive.open(name) as file:
-        old = np.lib.format.read_magic(file) == (1, 0)
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
-    if not dtype.hasobject and (size := math.prod(shape) * dtype.itemsize) > archive.getinfo(name).file_size:
-        raise ValueError(f"the header of {name} promises {size:,} bytes, which is more than follows")
-    return shape, dtype
 
 
 def read_idx(folder: Path, options: ImageOptions) -> Splits:

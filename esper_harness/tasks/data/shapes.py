@@ -3,8 +3,6 @@
 import numpy as np
 from numpy.typing import NDArray
 
-__all__: list[str] = []
-
 # Two strokes each, as (x0, y0, x1, y1).
 STROKES = (
     ("plus", ((-1, 0, 1, 0), (0, -1, 0, 1))),

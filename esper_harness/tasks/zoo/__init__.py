@@ -1,3 +1,1 @@
 """Generated tasks with healthy hosts. `drawing.py` draws one from a task number."""
-
-__all__: list[str] = []

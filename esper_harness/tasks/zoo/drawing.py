@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from esper_core import Prices, Rules, UserError, derive_seed
-from esper_harness.growth.generations import Generation
-from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
+from esper_harness.growth.seed_sets import BLENDED, IDENTITY_BLUEPRINTS, SeedSet
 from esper_harness.tasks.data.dataset import Data, prepare_data
 from esper_harness.tasks.data.readers import ImageOptions, is_text
 from esper_harness.tasks.settings import Experiment, flag, flatten
@@ -20,8 +19,6 @@ from esper_harness.tasks.zoo.families import FAMILIES, RATE_FACTORS, STARTS, Fam
 from esper_harness.tasks.zoo.hosts import Architecture
 from esper_harness.tasks.zoo.problems import CONTEXT, Draws, Problem, Shape
 from esper_harness.tasks.zoo.training import BASE, TERMS, ZooTask
-
-__all__: list[str] = []
 
 ZOO_VERSION = 2  # scores of two versions cannot be paired
 MAX_SLOTS = 8
@@ -88,12 +85,12 @@ class Zoo(Task):
         problem = "tokens" if self.data.context else "images"
         return [(name, "scratch") for name in names if FAMILIES[name].problem == problem]
 
-    def suit_generation(self, generation: Generation) -> None:
-        if generation.name == "blended":
+    def suit_seeds(self, seeds: SeedSet) -> None:
+        if seeds.name == BLENDED.name:
             raise UserError(
                 "the zoo's hosts differ in layout, so it needs blueprints that fit any: IDENTITY_BLUEPRINTS"
             )
-        self.pairs_slots = generation.pairs_slots
+        self.pairs_slots = seeds.pairs_slots
 
     def variant(self, number: int) -> ZooTask:
         draws = Draws(number, KIND)

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from esper_harness.tasks.zoo.hosts import Architecture
 
-__all__ = ["ZOO_KINDS"]
-
 # Frozen keeps its head and has nothing to train. A probe trains a new head. A tuned host trains wholly, at a low rate.
 STARTS = ("scratch", "scratch", "scratch", "scratch", "frozen", "probe", "probe", "tuned")
 

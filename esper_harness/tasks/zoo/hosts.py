@@ -14,8 +14,6 @@ from esper_core import Pointwise, Residual, TokenEmbedding
 from esper_harness.growth.identity_seeds import Attention
 from esper_harness.tasks.zoo.problems import Shape
 
-__all__: list[str] = []
-
 PATCHES_PER_SIDE = 3
 MIN_SIDE = 3  # only a deep host makes its maps smaller than this
 

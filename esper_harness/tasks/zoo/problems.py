@@ -16,8 +16,6 @@ from torch import Tensor
 
 from esper_core import derive_seed
 
-__all__: list[str] = []
-
 IMAGE_SIDE, SIGNAL_LENGTH, CONTEXT = 12, 36, 16
 PARTS, DISTRACTORS = 24, 16
 TEACHER_WIDTH = 32

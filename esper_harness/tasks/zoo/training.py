@@ -20,7 +20,6 @@ from esper_harness.base.machine import Machine
 from esper_harness.growth import flat_optimizer, host_calls, identity_seeds
 from esper_harness.growth.flat_optimizer import FlatOptimizer
 from esper_harness.growth.host_calls import cross_entropy
-from esper_harness.growth.identity_seeds import IDENTITY_BLUEPRINTS
 from esper_harness.growth.metrics import Accuracy, Objective, RSquared
 from esper_harness.tasks import builtin
 from esper_harness.tasks.builtin import FINAL_VALIDATION_FACTOR, nearest, rate_share
@@ -31,8 +30,6 @@ from esper_harness.tasks.zoo import hosts, problems
 from esper_harness.tasks.zoo.families import FAMILIES, RATE_FACTORS, Family, usual_rate
 from esper_harness.tasks.zoo.hosts import Architecture
 from esper_harness.tasks.zoo.problems import Draws, Problem
-
-__all__: list[str] = []
 
 BATCH_SIZE, SEQUENCE_BATCH_SIZE = 32, 8
 MAX_GRAD_NORM, WEIGHT_DECAY = 1.0, 0.01
@@ -95,7 +92,6 @@ class ZooTask(Task):
     fingerprint: str
     pairs_slots: bool = field(default=False, repr=False)  # it changes nothing in the twin
 
-    blueprints = IDENTITY_BLUEPRINTS
     copyable = True
 
     @property

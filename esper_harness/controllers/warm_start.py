@@ -10,8 +10,6 @@ from torch import Tensor
 
 from esper_harness.base.checkpoint import Checkpoint
 
-__all__: list[str] = []
-
 SCALARS, SLOTS, OPTIONS = range(3)  # the parts of an observation
 # The tensors of the scripts' `Agent` that have an entry for each feature: the axis, how many times the agent's width
 # comes before those entries, and the parts that follow each other there.

@@ -1,26 +1,24 @@
 """What surrounds any script's `Agent`: its observation normaliser, its saved form, and its use as a controller."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from esper_core import Action, Blueprints, Op, State, UserError
-from esper_harness.base.checkpoint import Checkpoint
-from esper_harness.episodes.vector import PADDING, Obs, Odds, Spec, encode, explained, growth_spec
-from esper_harness.episodes.warm_start import fitted_weights
-from esper_harness.growth import generations
+from esper_core import Action, Op, State, UserError
+from esper_harness.base.checkpoint import Checkpoint, load_checkpoint
+from esper_harness.controllers.encoding import PADDING, Obs, Odds, Spec, encode, explained, growth_spec
+from esper_harness.controllers.warm_start import fitted_weights
 from esper_harness.growth.features import Observe
+from esper_harness.growth.seed_sets import SeedSet, named_set
 from esper_harness.growth.tracing import batch_axis
-from esper_harness.tasks.settings import flag
-
-__all__ = ["AgentController", "Normalizer", "action_odds", "gumbel_noise", "load_agent", "saved_agent"]
 
 MIN_STD = 0.2  # so that a rare one-hot feature does not dwarf the others
 CLIP = 5.0
 SETTLED_COUNT = 1e15  # observations, against which those of a run weigh nothing
-AGENT_KEYS = ("agent", "network", "features", "blueprints")
 
 
 class Normalizer(nn.Module):
@@ -89,9 +87,13 @@ def of_envs(memory: Any, for_one: Any, for_two: Any, envs: Tensor) -> Any:
 
 def saved_agent(agent: Any) -> Checkpoint:
     """The part of a checkpoint that describes a controller. Every learner's is the same, so they load each other's."""
-    features = [list(names) for names in agent.spec.features]
-    blueprints = list(agent.spec.blueprints)
-    return dict(zip(AGENT_KEYS, (agent.state_dict(), agent.network, features, blueprints), strict=True))
+    return {
+        "agent": agent.state_dict(),
+        "network": agent.network,
+        "features": [list(names) for names in agent.spec.features],
+        "blueprints": list(agent.spec.blueprints),
+        "seed_set": agent.spec.seed_set,
+    }
 
 
 def load_agent(agent: Any, checkpoint: Checkpoint, partial: bool = False) -> None:
@@ -116,33 +118,42 @@ def load_agent(agent: Any, checkpoint: Checkpoint, partial: bool = False) -> Non
         agent.load_state_dict(weights)
     except RuntimeError as error:
         reason = str(error).splitlines()[1].strip()
-        flags = " ".join(f"{flag(name)} {value}" for name, value in checkpoint["network"].items())
-        flags = flags.replace("--lstm-layers 0", "--feed-forward")
+        flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in checkpoint["network"].items())
         raise UserError(f"{path} holds another network, made with {flags}: {reason}") from error
 
 
+def start_from(agent: Any, source: str) -> None:
+    """Begin with a checkpoint's weights, as far as they fit."""
+    load_agent(agent, load_checkpoint(source, needs="agent"), partial=True)
+
+
 class AgentController:
-    """A saved agent as a `Controller`, on the CPU, for any host. It takes each head's likeliest choice, or samples."""
+    """An agent as a `Controller`, on the CPU, for any host. It takes each head's likeliest choice, or samples.
+
+    `source` names a checkpoint; or it is an agent that still learns, whose weights are then followed.
+    """
 
     def __init__(
-        self, build: Callable[..., Any], checkpoint: Checkpoint, observe: Observe, sample: bool = False
+        self, build: Callable[..., Any], source: str | Path | nn.Module, observe: Observe, sample: bool = False
     ) -> None:
         self.build = build
-        self.checkpoint = checkpoint
+        self.checkpoint = saved_agent(source) if isinstance(source, nn.Module) else load_checkpoint(source, "agent")
         self.observe = observe
-        if observe is generations.observe and generations.generation_of(self.blueprint_table) is generations.TOGETHER:
-            self.observe = generations.observe_as_together
         self.agents: dict[tuple[str, ...], Any] = {}
         self.sample = sample
         self.generator = torch.Generator().manual_seed(0)
 
     @property
-    def blueprint_table(self) -> Blueprints:
-        """A `Grower` takes these blueprints, unless it is given others."""
-        return generations.table_with(self.checkpoint["blueprints"])
+    def blueprint_table(self) -> SeedSet:
+        """A `Grower` takes this set of seeds, unless it is given another."""
+        return named_set(self.checkpoint["seed_set"])
 
     @torch.no_grad()
     def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
+        seeds = self.blueprint_table
+        states = [
+            replace(state, seed_set=seeds.name) if state.seed_set in seeds.also_plays else state for state in states
+        ]
         names = tuple(blueprint.name for blueprint in states[0].blueprints)
         if memory is None or names not in self.agents:  # the checkpoint may share the weights of an agent that learns
             with torch.random.fork_rng(devices=[]):

@@ -1,0 +1,6 @@
+"""Tuners for hand-written controllers."""
+
+from esper_harness.runs.tuning.races import RaceTuner, Space
+from esper_harness.runs.tuning.recipes import RecipeTuner
+
+__all__ = ["RaceTuner", "RecipeTuner", "Space"]
