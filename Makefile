@@ -12,16 +12,15 @@ $(VENV)/installed: requirements.txt pyproject.toml
 	$(BIN)/python -m pip install --quiet -e ".[dev]"
 	touch $@
 
-# PPO learns from random weights, and its curve is drawn beside the heuristic's line: make run ARGS="--seed 2"
+# PPO learns the stream from random weights, beside its two baselines: make run ARGS="--seed 2"
 # With ARGS that name another problem or folder, it is the plain script: make run ARGS="--env-id zoo"
-FOLDER := runs/run__$(shell date +%Y%m%d_%H%M%S)
-LINE_ONLY := --eval-episodes 0 --total-timesteps 7680 --exp-name heuristic
+PLAIN := --env-id% --data% --host% --slots% --export% --controls --max-% --num-workers% --record% --reward-mode% \
+	--init-from% --eval-% --epochs% --rent% --compute-rent% --run-dir% --resume% --help
 run: setup
-ifeq ($(filter --env-id% --data% --host% --run-dir% --resume% --help,$(ARGS)),)
-	$(BIN)/python ppo_lstm_factored.py --run-dir $(FOLDER)/ppo $(ARGS)
-	$(BIN)/python heuristic_baseline.py $(LINE_ONLY) --run-dir $(FOLDER)/heuristic > /dev/null
-	$(BIN)/python compare_runs.py $(FOLDER)/* --csv $(FOLDER)/comparison.csv --figure $(FOLDER)/curve.png > /dev/null
-	@echo "The learning curve, beside the heuristic's line: $(FOLDER)/curve.png"
+ifeq ($(filter $(PLAIN),$(ARGS)),)
+	$(BIN)/python compare_runs.py "ppo_lstm_factored.py --exp-name ppo $(ARGS)" \
+		"heuristic_baseline.py --exp-name heuristic" "heuristic_baseline.py --policy schedule --exp-name plan" \
+		--seeds 1 --reference heuristic --csv runs/comparison.csv --figure runs/comparison.png
 else
 	$(BIN)/python ppo_lstm_factored.py $(ARGS)
 endif
@@ -37,6 +36,7 @@ gpu-check: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: BENCHMARK := $(PYTHON) benchmarks/throughput.py --quick $(if $(filter cpu,$(DEVICE)),--no-cuda)
 gpu-check:
 	$(PYTHON) -m pytest -o addopts= tests/test_gpu.py --device $(DEVICE)
+	$(PYTHON) ppo_lstm_factored.py $(if $(filter cpu,$(DEVICE)),--no-cuda) --total-timesteps 20480
 	$(BENCHMARK)
 	$(BENCHMARK) --case large-batch
 

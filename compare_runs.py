@@ -1,15 +1,18 @@
-"""One table and one figure from run folders. Runs of one script that differ only in --seed form a group.
+"""One table and one figure from runs. Runs of one script that differ only in --seed form a group.
 
-python compare_runs.py runs/*
+python compare_runs.py ppo_lstm_factored.py mine.py "mine.py --learning-rate 1e-3"
+
 python compare_runs.py runs/* --reference policy=lookup --csv table.csv --figure figure.png
 """
 
 import ast
 import difflib
+import functools
 import json
 import logging
 import math
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +21,7 @@ from typing import Any
 import numpy as np
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.tensorboard import SummaryWriter
 
 from esper_core import UserError
 from esper_harness.base import RunFailure, estimate, write_atomic
@@ -27,6 +31,7 @@ from esper_harness.base.stats import Estimate, needed_to_settle
 from esper_harness.episodes.episode_log import CURVE_TAG
 from esper_harness.runs import cli, plots, read_record, read_rows
 from esper_harness.runs.evaluation import CONTROLS, typical_task
+from esper_harness.runs.launching import is_command, run_all
 from esper_harness.tasks.settings import check_writable, flag
 
 MIN_SEEDS = 3  # fewer say too little of how much one training differs from the next
@@ -39,8 +44,10 @@ MOST_KINDS = 12  # of host that get a printed table each
 class Args:
     __doc__ = __doc__
 
-    runs: tyro.conf.Positional[tuple[Path, ...]] = ()
-    """finished run folders"""
+    runs: tyro.conf.Positional[tuple[str, ...]] = ()
+    """finished run folders; or scripts to run first, each in quotes with its flags"""
+    seeds: tuple[int, ...] = (1, 2, 3)
+    """each script is run with each of these"""
     reference: str | None = None
     """the group that differences are taken from: its label, or a part of it; None is the best one"""
     csv: Path = Path("comparison.csv")
@@ -54,7 +61,7 @@ class Result:
     folder: Path
     record: dict[str, Any]
     rows: list[dict[str, str]]  # none with --eval-episodes 0
-    code: dict[str, list[str]]  # the script and the core, as the run kept them
+    code: dict[str, list[str]]  # the script, the core and the stream's file, as the run kept them
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -63,7 +70,8 @@ class Result:
         if kept.get("eval_only") and kept["exp_name"]:  # under one name, checkpoints are seeds of one controller
             kept["eval_only"] = True
         rules = self.record["environment"]["rules"]  # as they were in force, whether a flag or the script set them
-        return {"script": self.record["script"], "code": digest(self.code)[:6]} | kept | rules
+        code = {"script": self.record["script"], "code": digest(self.code)[:6], "harness": self.record.get("harness")}
+        return code | kept | rules
 
     @property
     def was_trained(self) -> bool:
@@ -91,7 +99,9 @@ def read_result(folder: Path) -> Result | None:
     evaluated = (folder / "eval.csv").exists()
     if not evaluated and not (record["args"].get("eval_episodes") == 0 and read_curve(folder)[0]):
         return None
-    files = {"the script": folder / f"{record['script']}.py", "esper_core.py": folder / "esper_core.py"}
+    files = {"the script": folder / f"{record['script']}.py"} | {
+        name: folder / name for name in ("esper_core.py", "environment.py")
+    }
     code = {name: code_lines(file) for name, file in files.items() if file.exists()}
     return Result(folder, record, read_rows(folder) if evaluated else [], code)
 
@@ -183,7 +193,7 @@ def choose_reference(groups: Groups, wanted: str | None) -> str:
 def verdict(ours: Sequence[Result], theirs: Sequence[Result], tasks: np.ndarray, difference: Estimate) -> str:
     """Whether a difference is within the noise, and about what would settle it."""
     sides = [column(members, "score")[:, tasks] for members in (ours, theirs)]
-    if tasks.sum() < 2:
+    if math.isnan(difference.low):
         return "one task cannot tell"
     if np.array_equal(*(side.mean(0) for side in sides)):
         return "no difference on any task"
@@ -202,23 +212,26 @@ def verdict(ours: Sequence[Result], theirs: Sequence[Result], tasks: np.ndarray,
 
 def summarise(groups: Groups, reference: str) -> list[dict[str, Any]]:
     kinds = np.array([row["kind"] for row in groups[reference][0].rows])
+    bases = np.array([row.get("base", "") for row in groups[reference][0].rows])
     table = []
     for kind in ("all", *(sorted(set(kinds)) if len(set(kinds)) > 1 else ())):
         tasks = (kinds == kind) | (kind == "all")
+        interval = functools.partial(estimate, shared=bases[tasks].tolist())
         for label, members in groups.items():
             scores = column(members, "score")[:, tasks]
             row: dict[str, Any] = {"group": label, "kind": str(kind), "seeds": len(members), "tasks": int(tasks.sum())}
-            estimates = {"score": estimate(scores)}
+            estimates = {"score": interval(scores)}
             if label != reference:
-                estimates["difference"] = estimate(scores, column(groups[reference], "score")[:, tasks])
+                estimates["difference"] = interval(scores, column(groups[reference], "score")[:, tasks])
                 row["verdict"] = verdict(members, groups[reference], tasks, estimates["difference"])
             for name, _ in CONTROLS:
                 if having := [result for result in members if name in result.rows[0]]:
                     control = column(having, name)[:, tasks]
                     grown = column(having, "score")[:, tasks]
-                    estimates |= {name: estimate(control), f"{name}_difference": estimate(control - grown)}
+                    estimates |= {name: interval(control), f"{name}_difference": interval(control - grown)}
             for name in ("accuracy", "final_params", "train_flops", "inference_flops"):
-                row[name] = column(members, name)[:, tasks].mean()
+                if name in members[0].rows[0]:
+                    row[name] = column(members, name)[:, tasks].mean()
             row["by_seed"] = " ".join(
                 f"{r.record['args']['seed']}:{s.mean():+.2f}" for r, s in zip(members, scores, strict=True)
             )
@@ -232,7 +245,7 @@ def overall_differences(table: Sequence[dict[str, Any]]) -> list[dict[str, Any]]
 
 
 def to_text(table: Sequence[dict[str, Any]], reference: str) -> str:
-    lines = [f"Scores in points, with 95% bootstrap intervals over tasks and seeds. Differences are from: {reference}"]
+    lines = [f"Scores in points, with 95% intervals over tasks and seeds. Differences are from: {reference}"]
     width = max(len(row["group"]) for row in table) + 2
     overall, *kinds = dict.fromkeys(row["kind"] for row in table)
     if len(kinds) > MOST_KINDS:
@@ -266,8 +279,10 @@ def what_differs(ours: Result, theirs: Result) -> list[str]:
     lines = [
         f"{flag(name)} {settings[name]}, not {value}"
         for name, value in theirs.settings.items()
-        if settings.get(name, value) != value and name not in ("script", "code", "exp_name")
+        if settings.get(name, value) != value and name not in ("script", "code", "harness", "exp_name")
     ]
+    if settings["harness"] != theirs.settings["harness"]:
+        lines.append("the code of esper_harness")
     for name in (name for name in ours.code if name in theirs.code):
         changes = changed_lines(theirs.code[name], ours.code[name])
         if len(changes) > len(ours.code[name]) / 2:
@@ -321,20 +336,23 @@ def read_timelines(groups: Groups) -> dict[str, Any]:
     return {label: json.loads(file.read_bytes())[task] for label, file in files.items() if file.exists()}
 
 
-def draw(groups: Groups, evaluated: Groups, table: Sequence[dict[str, Any]], file: Path) -> None:
+def draw(groups: Groups, evaluated: Groups, table: Sequence[dict[str, Any]]) -> bytes:
     curves = {label: [read_curve(result.folder) for result in members] for label, members in groups.items()}
     sizes = {label: (column(runs, "final_params"), column(runs, "accuracy")) for label, runs in evaluated.items()}
     compared = overall_differences(table)
     differences = {row["group"]: (row["difference"], row["verdict"].replace("; ", ";\n")) for row in compared}
     timelines = read_timelines(evaluated) if compared else {}
     figure = plots.comparison_figure(curves, sizes, timelines, differences, f"{CURVE_TAG} (points over the twins)")
-    write_atomic(file, plots.png(figure))
+    return plots.png(figure)
 
 
 def main(args: Args) -> None:
     check_writable("--csv", args.csv)
     check_writable("--figure", args.figure)
-    groups = group(load(args.runs))
+    commands = [run for run in args.runs if is_command(str(run))]
+    batch = Path("runs", time.strftime("compare__%Y%m%d_%H%M%S"))
+    folders = [Path(run) for run in args.runs if run not in commands] + run_all(commands, args.seeds, batch)
+    groups = group(load(folders))
     evaluated = {label: members for label, members in groups.items() if members[0].rows}
     table = []
     if evaluated:
@@ -345,9 +363,13 @@ def main(args: Args) -> None:
         write_csv(args.csv, csv_rows(table))
         print(f"\nWrote {args.csv}")
     try:
-        draw(groups, evaluated, table, args.figure)
+        picture = draw(groups, evaluated, table)
     except Exception as error:
         raise RunFailure(f"{args.figure} could not be drawn: {describe(error)}") from error
+    write_atomic(args.figure, picture)
+    if commands:
+        with SummaryWriter(str(batch / "comparison")) as writer:
+            writer.add_image("comparison", plots.pixels(picture), dataformats="HWC")
     print(f"Wrote {args.figure}")
 
 

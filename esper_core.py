@@ -215,6 +215,8 @@ class State:
     bends: tuple[tuple[float, float], ...] = ()
     groups: tuple[tuple[int, ...], ...] = ()  # slots that were planted together. Their contributions sum to the group's
     unmeasured_epochs: int = 0  # since the validation figures were measured
+    step_flops: float = 1.0  # of a training step now, over the twin's
+    loss_contributions: tuple[float, ...] = ()  # for each slot, how far the validation loss rises without its seed
 
     @property
     def done(self) -> bool:

@@ -7,31 +7,197 @@ python heuristic_baseline.py --env-id zoo --policy lookup --tune-episodes 4000
 python heuristic_baseline.py --policy schedule --plan 0:block1:cnn.norm:linear 1:block2:cnn.conv_light:linear
 """
 
-# Seeds that are faded in have `Heuristic`, `Schedule` and `Lookup`. Seeds that start as the identity have `Recipes`.
-# After them comes what the harness's tuners may try for each, and then the flags.
+# The stream has `StreamHeuristic` and `StreamPlan`.
+# Elsewhere, seeds that are faded in have `Heuristic`, `Schedule` and `Lookup`. Those that start as the identity have
+# `Recipes`. After them comes what the harness's tuners may try for each, and then the flags.
 
 import itertools
 import json
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
 from types import MappingProxyType
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
 
+import torch
+from torch import Tensor
+
 from esper_core import BLENDS, WAIT, Action, Op, Place, State, UserError
 from esper_harness.base import read_json, write_atomic
-from esper_harness.controllers import Everywhere, Params, Policy, germinate, tend
+from esper_harness.controllers import Everywhere, Obs, Params, Policy, Spec, germinate, tend
 from esper_harness.episodes import Pool
+from esper_harness.episodes.stream import Stream
 from esper_harness.growth import IDENTITY_BLUEPRINTS, SEED_SETS, group_contribution, rent_of_keeping
-from esper_harness.runs import Recording, Run, cli, evaluate, experiment, read_record, read_rows, record
-from esper_harness.runs.tuning import RaceTuner, RecipeTuner, Space
-from esper_harness.tasks import ZOO_KINDS, Count, Experiment, Natural, NotNegative, Share, between
+from esper_harness.runs import (
+    Recording,
+    Run,
+    cli,
+    evaluate,
+    evaluate_on_stream,
+    experiment,
+    read_record,
+    read_rows,
+    record,
+    stream_experiment,
+)
+from esper_harness.runs.tuning import Numbers, RaceTuner, RecipeTuner, Space, evolve
+from esper_harness.tasks import ZOO_KINDS, Natural, NotNegative, Share, StreamOrTask, between
 
-# ----------------------------------------------------------------------------------------------------------- policies
+# ----------------------------------------------------------------------------------------------------------- the stream
+
+# Each table weighs features of the observation. An action is taken where its weighted sum is above 0.
+STREAM_RULES = MappingProxyType(
+    {
+        # How much the model needs a seed: when the accuracy is low, or has dropped.
+        "need": dict(
+            one=6.43,
+            accuracy=-7.32,
+            accuracy_change=-3.97,
+            earlier_accuracy_change=0.84,
+            accuracy_since_start=3.3,
+            loss_change=-1.29,
+            loss_since_start=2.98,
+            loss_over_training=-0.88,
+            host_trains=-0.28,
+            rent=0.11,
+            progress=-2.34,
+            end=-2.61,
+            live_seeds=0.09,
+        ),
+        # What each blueprint makes of that need, in each block; and what a planting has to overcome.
+        "block1": dict(linear_2=2.21, linear_6=7.46, relu_2=1.36, relu_6=3.67, relu_16=9.91),
+        "block2": dict(linear_2=-0.23, linear_6=4.75, relu_2=0.28, relu_6=2.78, relu_16=1.31),
+        "block3": dict(linear_2=3.68, linear_6=6.95, relu_2=1.98, relu_6=4.14, relu_16=4.97),
+        "plant": dict(
+            one=-1.11, offer_rent=-3.97, offer_size=-0.53, rent_if_training=-0.97, progress=-1.2, depth=2.79, rent=0.75
+        ),
+        # A seed that does not earn its rent goes.
+        "cull": dict(
+            one=-2.31,
+            rent_of_keeping=4.14,
+            loss_contribution=-6.1,
+            contribution=-4.75,
+            age=-0.31,
+            accuracy=0.43,
+            accuracy_change=-0.55,
+            loss_since_start=0.46,
+            loss_over_training=-0.61,
+            host_trains=1.61,
+            progress=-0.52,
+            seed_size=-0.61,
+            depth=-0.09,
+            live_seeds=-0.25,
+            loss_change=0.18,
+            accuracy_since_start=0.82,
+            end=-1.01,
+        ),
+        # One that has settled stops learning, which saves FLOPs.
+        "fossilize": dict(
+            one=-5.15,
+            age=-1.65,
+            progress=-0.18,
+            end=-0.35,
+            accuracy=0.08,
+            loss_contribution=-2.39,
+            loss_change=-1.33,
+            loss_over_training=-1.52,
+            rent_of_keeping=-2.98,
+            host_trains=0.25,
+            depth=0.4,
+        ),
+    }
+)
+# For each block: how much it wants each blueprint, if any is above 0; and from when, and until when, its seed learns.
+STREAM_PLAN = MappingProxyType(
+    {
+        "block1": dict(
+            linear_2=-0.3, linear_6=-0.27, relu_2=-0.59, relu_6=-0.76, relu_16=1.56, planted=-1.81, fossilized=6.0
+        ),
+        "block2": dict(
+            linear_2=0.98, linear_6=-0.78, relu_2=-1.68, relu_6=-0.28, relu_16=-2.24, planted=0.0, fossilized=4.9
+        ),
+        "block3": dict(
+            linear_2=-0.04, linear_6=2.64, relu_2=-0.02, relu_6=-0.5, relu_16=-0.95, planted=-0.98, fossilized=5.1
+        ),
+    }
+)
+BLOCKS = tuple(STREAM_PLAN)
+EPOCHS_IN_A_UNIT = 4  # of the plan's times, so that the tuner's steps suit all its numbers
+
+
+class StreamPolicy:
+    """It takes the legal action of the highest value, where waiting has 0. The numbers are `table/name`."""
+
+    def __init__(self, numbers: Numbers) -> None:
+        self.numbers = {name: torch.as_tensor(value).reshape(-1, 1, 1) for name, value in numbers.items()}
+
+    def values(self, seen: dict[str, Tensor], spec: Spec) -> dict[Op, Tensor]:
+        """For each op. They and the features broadcast to [envs, slots, blueprints]."""
+        return {}
+
+    def by_blueprint(self, spec: Spec) -> Tensor:
+        """[envs, slots, blueprints], from the blocks' tables."""
+        names = [name.partition(".")[2] for name in spec.blueprints]
+        return torch.cat([torch.cat([self.numbers[f"{block}/{name}"] for name in names], 2) for block in BLOCKS], 1)
+
+    def choose(self, obs: Obs, spec: Spec, memory: Any) -> tuple[Tensor, Any]:
+        parts = obs.scalars[:, None, None], obs.slots[:, :, None], obs.options
+        seen = {name: x[..., i] for x, names in zip(parts, spec.features, strict=True) for i, name in enumerate(names)}
+        values = torch.full(obs.legal.shape, -math.inf)
+        values[:, Op.WAIT] = 0.0
+        for op, value in self.values(seen | {"epoch": torch.tensor(memory or 0)}, spec).items():
+            values[:, op] = value[..., None]
+        best = values.masked_fill(~obs.legal, -math.inf).flatten(1).argmax(1)
+        return torch.stack(torch.unravel_index(best, values.shape[1:]), 1), (memory or 0) + 1
+
+
+class StreamHeuristic(StreamPolicy):
+    """It reacts to what PPO sees: it plants after a fall, more for a deeper one, and culls what does not earn."""
+
+    def values(self, seen: dict[str, Tensor], spec: Spec) -> dict[Op, Tensor]:
+        seen = seen | {
+            "one": torch.ones(()),
+            "end": seen["progress"] ** 8,
+            "live_seeds": (seen["occupied"] - seen["fossil"]).sum(1, keepdim=True),
+            "rent_if_training": seen["offer_rent"] * seen["host_trains"],
+        }
+
+        def weighed(table: str) -> Any:
+            return sum(self.numbers[f"{table}/{name}"] * seen[name] for name in STREAM_RULES[table])
+
+        gain = weighed("need").clamp(min=0) * self.by_blueprint(spec)
+        return {Op.GERMINATE: gain + weighed("plant"), Op.CULL: weighed("cull"), Op.FOSSILIZE: weighed("fossilize")}
+
+
+class StreamPlan(StreamPolicy):
+    """The same actions whatever happens."""
+
+    def values(self, seen: dict[str, Tensor], spec: Spec) -> dict[Op, Tensor]:
+        def epochs_past(event: str) -> Tensor:
+            due = torch.cat([self.numbers[f"{block}/{event}"] for block in BLOCKS], 1)
+            return seen["epoch"] - EPOCHS_IN_A_UNIT * due
+
+        wants = self.by_blueprint(spec)
+        return {Op.GERMINATE: wants.where(epochs_past("planted") >= 0, -1.0), Op.FOSSILIZE: epochs_past("fossilized")}
+
+
+class StreamRandom:
+    """A random op among the legal ones, then a random action with that op."""
+
+    def __init__(self, seed: int) -> None:
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def choose(self, obs: Obs, spec: Spec, memory: Any) -> tuple[Tensor, Any]:
+        odds = obs.legal / obs.legal.sum((2, 3, 4), keepdim=True).clamp(min=1)
+        drawn = torch.multinomial(odds.flatten(1), 1, generator=self.generator)[:, 0]
+        return torch.stack(torch.unravel_index(drawn, odds.shape[1:]), 1), None
+
+
+# --------------------------------------------------------------------------------------------- the other environments
 
 
 @dataclass(frozen=True, slots=True)
@@ -513,7 +679,7 @@ MIN_TUNE_EPISODES, MAX_RECIPE_EPISODES = 48, 12_000  # the recipes' tuner keeps 
 
 
 @dataclass(slots=True)
-class Args(Experiment):
+class Args(StreamOrTask):
     __doc__ = __doc__
 
     policy: Literal["heuristic", "lookup", "schedule", "everywhere", "random", "none"] = "heuristic"
@@ -528,8 +694,6 @@ class Args(Experiment):
     """take the schedule from this run folder: the commonest plan in its eval.csv"""
     explore: Share = 0.0
     """the share of steps that take a random legal action instead, in the recording and in the evaluation"""
-    total_timesteps: Count = 30_720
-    """how far the flat line reaches in TensorBoard"""
     blueprint: str = "identity.adapter"
     """what --policy everywhere plants"""
     at_once: bool = False
@@ -539,8 +703,22 @@ class Args(Experiment):
 
     budget_flags = ("tune_episodes", "total_timesteps")  # a resumed run may raise them
 
+    def beyond_the_stream(self) -> Iterator[str]:
+        yield from StreamOrTask.beyond_the_stream(self)
+        named = {
+            f"--policy {self.policy}": self.policy in ("lookup", "everywhere"),
+            "--plan": self.plan or self.plan_from,
+            "--explore": self.explore,
+            "--record": self.recorder.record,
+            "the thresholds' flags": self.thresholds != Thresholds(),
+        }
+        yield from (name for name, given in named.items() if given)
+        if self.params_from and self.policy not in UNTUNABLE:
+            if not saved_params(self.params_from, self.policy)[1].keys() & usual_numbers(self.policy):
+                yield f"the parameters in {self.params_from}"
+
     def check(self) -> None:
-        Experiment.check(self)
+        StreamOrTask.check(self)
         self.recorder.check(self)
         if (self.tune_episodes or self.params_from) and self.policy in UNTUNABLE:
             raise UserError(f"--tune-episodes and --params-from: --policy {self.policy} has no parameters")
@@ -642,12 +820,48 @@ def make_policy(args: Args, run: Run, pool: Pool) -> Policy:
     if args.tune_episodes or args.plan_from:
         chosen = ", ".join(f"{key}={value}" for key, value in params.items() if value is not None)
         run.say(f"Parameters: {chosen or 'plant nothing'}")
-    saved = {"format_version": PARAMS_VERSION, "policy": args.policy, "params": params}
-    write_atomic(run.folder / "params.json", json.dumps(saved, indent=1))
+    write_params(params, args, run)
     return build(params)
 
 
+def write_params(params: Params, args: Args, run: Run) -> None:
+    saved = {"format_version": PARAMS_VERSION, "policy": args.policy, "params": params}
+    write_atomic(run.folder / "params.json", json.dumps(saved, indent=1))
+
+
+def usual_numbers(policy: str) -> Params:
+    tables = STREAM_PLAN if policy == "schedule" else STREAM_RULES
+    return {f"{table}/{name}": value for table, weights in tables.items() for name, value in weights.items()}
+
+
+def run_on_stream(args: Args, script: str) -> None:
+    stream = Stream(args)
+    numbers = usual_numbers(args.policy)
+    if args.params_from:
+        file, given = saved_params(args.params_from, args.policy)
+        for name, value in given.items():
+            if name not in numbers or type(value) not in (int, float) or not math.isfinite(value):
+                raise UserError(
+                    f"--params-from: in {file}, {name!r} must be a number, named as one of: {list(numbers)}"
+                )
+        numbers |= given
+    with stream_experiment(args, script, stream) as run:
+        policy: Any = StreamRandom(args.seed) if args.policy == "random" else StreamPolicy({})
+        if args.policy not in UNTUNABLE:
+            build = StreamPlan if args.policy == "schedule" else StreamHeuristic
+            if args.tune_episodes:
+                numbers = evolve(build, numbers, args.tune_episodes, run, stream)
+            write_params(numbers, args, run)
+            policy = build(numbers)
+        evaluate_on_stream(policy, run, stream, args.total_timesteps)
+
+
 def main(args: Args, script: str = __file__) -> None:
+    args.check()
+    if args.env_id == "stream":
+        run_on_stream(args, script)
+        return
+
     def vet(state: State) -> None:
         if args.policy == "everywhere":
             Everywhere(args.blueprint, args.at_once).decide(state, {})

@@ -4,16 +4,12 @@ python ppo_lstm_factored.py
 
 python ppo_lstm_factored.py --eval-only general --host my_model.py:build --data my_images --export grown.pt2
 torchrun --standalone --nproc-per-node 2 ppo_lstm_factored_ddp.py  # ddp
-
-For shapes and the zoo, ENV_DEFAULTS in the script has other defaults than those below. A run prints them.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import MappingProxyType
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.distributed as dist  # ddp
@@ -26,45 +22,19 @@ from esper_core import Blueprints, Reward, UserError, derive_seed
 from esper_harness.base import RunFailure, fetch, joined, rank, world_size  # ddp
 from esper_harness.controllers import HEADS, PADDING, AgentController, Normalizer, Obs, Spec, gumbel_noise, start_from
 from esper_harness.episodes import VectorEnv, note_odds
+from esper_harness.episodes.stream import Stream
 from esper_harness.growth import observe
 from esper_harness.runs import OnlineExperiment, Run, cli, ppo_metrics, train_and_evaluate
 from esper_harness.tasks import Count, NotNegative, Positive, Share, between
 
 MASKED_LOGIT = -1e4  # finite, so that 0 * log(0) stays 0, in half precision too
-# On the command line, these take the place of the defaults in `Args`. A flag that is typed wins.
-ENV_DEFAULTS: Mapping[str, dict[str, Any]] = MappingProxyType(
-    {
-        "shapes": dict(
-            total_timesteps=7680,
-            learning_rate=3e-3,
-            warmup_updates=4,
-            gae_lambda=0.9,
-            num_minibatches=1,
-            clip_coef=0.8,
-            ent_coef=0.01,
-            variety_coef=0.6,
-            target_kl=0.02,
-        ),
-        # Learning the zoo from random weights takes hours, so a run goes on from a clone.
-        "zoo": dict(
-            init_from="zoo-clone",
-            total_timesteps=4608,
-            learning_rate=1.5e-3,  # far below this, no greedy action changes, and no edit can show
-            critic=False,
-            update_epochs=2,
-            clip_coef=0.2,
-            ent_coef=0.0,
-            target_kl=0.01,
-        ),
-    }
-)
 
 
 @dataclass(slots=True)
 class Args(OnlineExperiment):
     __doc__ = __doc__
 
-    learning_rate: Positive = 2e-3
+    learning_rate: Positive = 6e-3
     """Adam's learning rate"""
     warmup_updates: Annotated[int, between(0, 10**9)] = 2
     """updates over which the learning rate rises at the start"""
@@ -74,18 +44,16 @@ class Args(OnlineExperiment):
     """the lambda of generalised advantage estimation"""
     critic: bool = True
     """--no-critic compares plain returns within a group, which is less noisy than a value that has had few episodes"""
-    num_minibatches: Count = 2
+    num_minibatches: Count = 4
     """minibatches of whole sequences in each pass over a rollout"""
-    update_epochs: Annotated[int, between(1, 1000)] = 6
+    update_epochs: Annotated[int, between(1, 1000)] = 2
     """passes over each rollout"""
-    clip_coef: Positive = 0.4
-    """the clip on the probability ratio; wide, so that a rare good plan can gain ground quickly"""
-    ent_coef: NotNegative = 0.04
+    clip_coef: Positive = 0.3
+    """the clip on the probability ratio"""
+    ent_coef: NotNegative = 0.05
     """the weight of the entropy bonus"""
     ent_target: Share | None = None
     """adapt each head's coefficient to hold its entropy near this share of the maximum"""
-    variety_coef: NotNegative = 0.0
-    """rewards the blueprints that a rollout seldom plants, so that none wins everywhere too soon"""
     vf_coef: NotNegative = 0.5
     """the weight of the value loss"""
     max_grad_norm: Positive = 0.5
@@ -115,9 +83,6 @@ class Args(OnlineExperiment):
     @property
     def rollout_steps(self) -> int:
         return self.num_steps or self.epochs
-
-    def env_defaults(self) -> dict[str, Any]:
-        return {} if self.eval_only else ENV_DEFAULTS.get(self.env_id, {})
 
     def check(self) -> None:
         OnlineExperiment.check(self)
@@ -311,17 +276,6 @@ def normalise_advantages(advantages: Tensor, group_size: int, scale: bool) -> Te
     return (groups / spread if scale else groups).flatten(1)
 
 
-def rarity(chosen: Tensor, in_use: Tensor, choices: int) -> Tensor:
-    """For one head's [steps, envs] choices: how much rarer than the rollout's average each was, in nats.
-
-    Entropy keeps every single choice uncertain. This keeps them varied, and lets each be certain for its own host.
-    """
-    counts = torch.zeros(choices, device=chosen.device).index_add_(0, chosen.flatten(), in_use.flatten())
-    dist.all_reduce(counts)  # ddp
-    surprise = -(counts + 1).log()
-    return in_use * (surprise[chosen] - (counts * surprise).sum() / counts.sum().clamp(min=1))
-
-
 class Targets(NamedTuple):
     logprob: Tensor  # all [steps, envs], from the rollout
     value: Tensor
@@ -474,20 +428,12 @@ def gradient_step(
 
 
 def optimise(
-    args: Args,
-    learner: Learner,
-    rollout: Rollout,
-    advantages: Tensor,
-    ent_coefs: Tensor,
-    generator: torch.Generator,
-    variety_coef: float = 0.0,
+    args: Args, learner: Learner, rollout: Rollout, advantages: Tensor, ent_coefs: Tensor, generator: torch.Generator
 ) -> tuple[list[dict[str, float]], Tensor]:
     """Several passes over the rollout. It returns each gradient step's statistics, and the last ratios."""
     normalised = normalise_advantages(advantages, args.group_size, args.norm_adv)
-    op, _, blueprint, _ = rollout.actions.unbind(-1)
-    plants = learner.agent.heads_used[op, HEADS.index("blueprint")]
-    normalised = normalised + variety_coef * rarity(blueprint, plants, len(learner.agent.spec.blueprints))
-    returns = advantages + rollout.values
+    # The critic also learns only what tells a group's members apart. What they share is mostly their task's luck.
+    returns = rollout.values + normalise_advantages(advantages, args.group_size, scale=False)
     targets = Targets(rollout.logprobs, rollout.values, normalised, returns)
     return_std = mean_and_std(returns)[1]
     value_clip = args.clip_coef * return_std if args.clip_vloss else torch.full_like(return_std, math.inf)
@@ -550,8 +496,7 @@ def train(args: Args, envs: VectorEnv, run: Run) -> Agent:
         lam = args.gae_lambda if args.critic else 1.0
         advantages = gae(rollout.rewards, rollout.values, rollout.next_values, rollout.ended, args.gamma, lam)
         with run.profiling("update"):
-            variety = args.variety_coef * ent_decay**2  # it ends early, and leaves time to settle on the best
-            history, ratios = optimise(args, learner, rollout, advantages, ent_coefs.to(device), generator, variety)
+            history, ratios = optimise(args, learner, rollout, advantages, ent_coefs.to(device), generator)
 
         metrics = ppo_metrics(history, rollout, advantages, ratios) | {"charts/learning_rate": lr}
         metrics |= {f"charts/ent_coef/{head}": float(coef) for head, coef in zip(HEADS, ent_coefs, strict=True)}
@@ -577,7 +522,7 @@ def main(
     args: Args, blueprints: Blueprints | None = None, reward: Reward | None = None, script: str = __file__
 ) -> None:
     """A caller with its own blueprints or reward passes its `__file__`, so that its runs are named and kept apart."""
-    train_and_evaluate(args, script, Agent, train, observe, blueprints, reward)
+    train_and_evaluate(args, script, Agent, train, observe, blueprints, reward, Stream)
 
 
 if __name__ == "__main__":

@@ -99,6 +99,7 @@ def greedy_returns(agent: ppo.Agent, envs: GymEnvs) -> list[float]:
 def main(args: Args) -> None:
     settings = ppo.Args(env_id=args.problem, seed=args.seed, feed_forward=args.feed_forward, exp_name="outside")
     settings = replace(settings, num_envs=64, num_steps=16, group_size=1, update_epochs=4, learning_rate=3e-3)
+    settings = replace(settings, num_minibatches=2, clip_coef=0.4)
     if args.problem == "cartpole":
         make = cartpole_without_velocities
         scale = 0.02

@@ -29,8 +29,9 @@ ROOT = Path(__file__).resolve().parents[1]
 PPO = "ppo_lstm_factored"
 BASELINE = "heuristic_baseline"
 SEEDS = (1, 2, 3)
+SLOW_PPO = "--learning-rate 2e-3 --num-minibatches 2 --update-epochs 6 --clip-coef 0.4 --ent-coef 0.04"
 TUNED = ("lookup", "heuristic", "schedule")
-SHIPPED = {"headline": {"fashion-mnist": "ppo/1"}}  # by study: each pretrained controller's run
+SHIPPED = {"headline": {"fashion-mnist": "ppo/1"}, "stream": {"stream": "ppo/1"}}  # each controller's run, by study
 SHIPPED_PARAMS = {"headline": {f"tuned_{policy}": policy for policy in TUNED}}  # and each kept params.json
 Row = Mapping[str, str]
 
@@ -90,13 +91,16 @@ def zoo_studies(args: Args) -> dict[str, Study]:
 
 def studies(args: Args) -> dict[str, Study]:
     first_ppo = shlex.quote(str(args.runs / "headline/ppo/1"))
-    runs = {f"ppo/{seed}": PPO + " --controls" * (seed == 1) for seed in SEEDS}
+    runs = {f"ppo/{seed}": f"{PPO} {SLOW_PPO}" + " --controls" * (seed == 1) for seed in SEEDS}
     runs |= {name: f"{BASELINE} --policy {name} --tune-episodes 1920" for name in TUNED}
     runs["ppo_commonest_plan"] = f"{BASELINE} --policy schedule --plan-from {first_ppo}"
     runs["heuristic_untuned"] = BASELINE
     runs["random"] = f"{BASELINE} --policy random"
     held_out = f"--env-id fashion-mnist {data(args.fashion_mnist)} --eval-seed 9091 --eval-episodes 300"
-    return {"headline": Study(held_out, "lookup", runs)} | zoo_studies(args)
+    on_stream = {f"ppo/{seed}": PPO for seed in range(1, 6)} | {"heuristic": BASELINE}
+    on_stream |= {"plan": f"{BASELINE} --policy schedule", "random": f"{BASELINE} --policy random"}
+    stream = Study("--env-id stream --eval-seed 9091 --eval-episodes 2048", "heuristic", on_stream)
+    return {"stream": stream, "headline": Study(held_out, "lookup", runs)} | zoo_studies(args)
 
 
 def commands(study: Study, folder: Path) -> dict[Path, list[str]]:
@@ -157,7 +161,11 @@ def publish(name: str, study: Study, folder: Path) -> None:
     summary = ROOT / f"benchmarks/results/{name}.csv"
     folders = [folder / run for run in study.runs]
     with contextlib.redirect_stdout(io.StringIO()):
-        compare_runs.main(compare_runs.Args(tuple(folders), study.reference, summary, folder / "comparison.png"))
+        compare_runs.main(
+            compare_runs.Args(
+                tuple(map(str, folders)), reference=study.reference, csv=summary, figure=folder / "comparison.png"
+            )
+        )
     lines = [["task", "kind", *study.runs]]
     for rows in zip(*map(read_rows, folders), strict=True):
         lines.append([rows[0]["task"], rows[0]["kind"], *(f"{float(row['score']):.2f}" for row in rows)])

@@ -1,8 +1,9 @@
-"""How cost grows with a run's size and with ranks, and how much memory a default run takes. Linux only.
+"""How cost grows with a run's size and with ranks, and what a run takes on shapes and on the stream. Linux only.
 
 python benchmarks/scaling.py size
 python benchmarks/scaling.py memory
 python benchmarks/scaling.py ranks
+python benchmarks/scaling.py stream
 """
 
 import argparse
@@ -73,7 +74,7 @@ def size() -> None:
 
 def train(launcher: list[str], script: str, folder: str, updates: int, *flags: str) -> subprocess.Popen[bytes]:
     steps = str(updates * EPISODES_PER_UPDATE * STEPS_PER_EPISODE)
-    only_training = ["--eval-episodes", "0", "--eval-every", "0"]
+    only_training = ["--env-id", "shapes", "--eval-episodes", "0", "--eval-every", "0"]
     command = [*launcher, "-m", script, "--run-dir", folder, "--total-timesteps", steps, *only_training, *flags]
     return subprocess.Popen(command, stdout=subprocess.DEVNULL)
 
@@ -92,15 +93,38 @@ def summed_pss(pid: int) -> int:
     return 0
 
 
+def peak_memory(process: subprocess.Popen[bytes]) -> str:
+    peak = 0
+    while process.poll() is None:
+        peak = max(peak, summed_pss(process.pid))
+        time.sleep(0.5)
+    return f"peak summed PSS {peak / 1e9:.2f} GB"
+
+
+def speed(log: list[tuple[float, int, float]]) -> float:
+    """Episodes a second, after the first update, which warms up."""
+    return (log[-1][1] - log[0][1]) / STEPS_PER_EPISODE / (log[-1][0] - log[0][0])
+
+
 def memory() -> None:
     with tempfile.TemporaryDirectory() as folder:
         process = train([sys.executable], "ppo_lstm_factored", folder, 4, "--num-workers", "2")
-        peak = 0
-        while process.poll() is None:
-            peak = max(peak, summed_pss(process.pid))
-            time.sleep(0.5)
+        peak = peak_memory(process)
         share = fmean(value for *_, value in scalars(process, folder, "charts/learner_time_share"))
-    print(f"peak summed PSS with two workers: {peak / 1e9:.2f} GB; acting and updating: {share:.1%} of the time")
+    print(f"with two workers: {peak}; acting and updating: {share:.1%} of the time")
+
+
+def stream() -> None:
+    """Each on one core, with PPO's updates."""
+    speeds = []
+    for env_id, size in (("shapes", 3), ("stream", 128)):
+        with tempfile.TemporaryDirectory() as folder:
+            process = train(
+                [sys.executable], "ppo_lstm_factored", folder, size, "--env-id", env_id, "--num-workers", "0"
+            )
+            peak = peak_memory(process)
+            speeds.append(speed(scalars(process, folder, "charts/SPS")))
+        print(f"{env_id}: {speeds[-1]:.1f} episodes/s, {speeds[-1] / speeds[0]:.0f} times those of shapes; {peak}")
 
 
 def episodes_per_second(jobs: int, ranks: int) -> float:
@@ -109,8 +133,7 @@ def episodes_per_second(jobs: int, ranks: int) -> float:
         folders = [f"{root}/{job}" for job in range(jobs)]
         processes = [train(launcher, "ppo_lstm_factored_ddp", folder, 3, "--num-workers", "1") for folder in folders]
         logs = [scalars(process, folder, "charts/SPS") for process, folder in zip(processes, folders, strict=True)]
-    # The first update warms up.
-    return sum((log[-1][1] - log[0][1]) / STEPS_PER_EPISODE / (log[-1][0] - log[0][0]) for log in logs)
+    return sum(map(speed, logs))
 
 
 def ranks() -> None:
@@ -122,5 +145,5 @@ def ranks() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("size", "memory", "ranks"))
-    {"size": size, "memory": memory, "ranks": ranks}[parser.parse_args().what]()
+    parser.add_argument("what", choices=("size", "memory", "ranks", "stream"))
+    {"size": size, "memory": memory, "ranks": ranks, "stream": stream}[parser.parse_args().what]()

@@ -89,6 +89,17 @@ def test_ppo_trains_and_evaluates(there, device, script, flags, capsys, request)
     assert "fp16" in flags or curve("run", "health/skipped_steps")[-1] == 0
 
 
+@pytest.mark.parametrize("flags", ["", "--amp", "--compile"])
+def test_the_stream_trains_and_its_twins_agree_with_the_cpus(there, flags, request):
+    if flags:
+        request.getfixturevalue("no_stand_in")
+    small = "--env-id stream --epochs 3 --num-envs 8 --total-timesteps 48 --eval-episodes 24 --eval-every 0"
+    run(ppo, small, there, flags, "--run-dir device", tiny=False)
+    run(ppo, small, "--no-cuda --run-dir cpu", tiny=False)
+    ours, theirs = (sum(float(row["twin_accuracy"]) for row in rows(folder)) / 24 for folder in ("device", "cpu"))
+    assert ours == pytest.approx(theirs, abs=2) and all(x.isfinite().all() for x in weights("device").values())
+
+
 def test_one_rank_under_torchrun_and_its_checkpoint_moves_to_the_cpu_and_back(there, no_stand_in):
     launcher = "-m torch.distributed.run --standalone --nproc-per-node 1 -m ppo_lstm_factored_ddp"
     finish(start(launcher, TINY, TINY_PPO, there, "--run-dir run"))

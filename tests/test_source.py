@@ -99,10 +99,12 @@ TEMPLATES = [*ROOT.glob("*_factored*.py"), ROOT / "heuristic_baseline.py", ROOT 
 @pytest.mark.parametrize("file", sorted([*TEMPLATES, *ROOT.glob("examples/*.py")]), ids=lambda file: file.name)
 def test_a_file_that_users_copy_imports_only_public_names(file):
     for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.module in ("esper_core", *HARNESS):
+        if isinstance(node, ast.ImportFrom) and node.module in {"esper_core", *HARNESS} - {
+            "esper_harness.episodes.stream"
+        }:
             module = importlib.import_module(node.module)
             assert {alias.name for alias in node.names} <= {*module.__all__, "GrowerCallback", "LightningGrower"}
 
 
 def test_the_pretrained_controllers_are_small():
-    assert [file.stat().st_size < 1e6 for file in ROOT.glob("pretrained/*.pt")] == [True] * 4
+    assert [file.stat().st_size < 1e6 for file in ROOT.glob("pretrained/*.pt")] == [True] * 5

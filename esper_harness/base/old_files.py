@@ -18,6 +18,7 @@ import esper_core as core
 
 # What version 1 of a run folder or a recording did not say about its environment, since nothing could change it.
 UNSAID = MappingProxyType({"compute_rent": 0.0, "task_code": None, "price_code": None})
+RETIRED_FLAGS = ("variety_coef",)  # a run that had one resumes without it
 BASE_SHAPES = "esper_base_model_shapes"  # the key that marks a file of seeds of version 3
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from esper_core import UserError
 from esper_harness.base.errors import RunFailure
 
 T = TypeVar("T")
@@ -82,7 +83,8 @@ def joined(main: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(main)
     def main_in_group(args: Any, *more: Any, **options: Any) -> None:
-        args.check()
+        if not args.ddp_timeout > 0:
+            raise UserError(f"--ddp-timeout must be above 0; got {args.ddp_timeout}")
         args.machine.claim_process()
         backend = "nccl" if args.machine.device.type == "cuda" else "gloo"
         me = os.environ.get("RANK")

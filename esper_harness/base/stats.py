@@ -1,12 +1,13 @@
-"""Means with bootstrap intervals, and how much it would take to tell two of them apart."""
+"""Means with intervals, and how much it would take to tell two of them apart."""
 
+import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-RESAMPLES = 4000
 SURE_ERRORS = 2.8  # a true difference of this many standard errors shows at the 95% level four times in five
 
 
@@ -19,26 +20,37 @@ class Estimate(NamedTuple):
         return f"{self.mean:+.2f}" + ("" if np.isnan(self.low) else f" [{self.low:+.2f}, {self.high:+.2f}]")
 
 
-def estimate(values: ArrayLike, minus: ArrayLike | None = None) -> Estimate:
-    """The mean of [seeds, tasks] values, less that of `minus`, with a 95% percentile interval.
+def t_quantile(degrees: float) -> float:
+    """The 97.5th percentile of Student's t. In t = sqrt(degrees) x tan(angle), its density is a power of the cosine."""
+    degrees = min(degrees, 1000)
+    angles = np.linspace(0, np.pi / 2, 20_000, endpoint=False)
+    mass = np.cumsum(np.cos(angles) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(0.95 * mass[-1], mass, angles))
 
-    Tasks are resampled in pairs, and each side's seeds apart. One task gives no interval.
+
+def estimate(values: ArrayLike, minus: ArrayLike | None = None, shared: Sequence[Any] = ()) -> Estimate:
+    """The mean of [seeds, tasks] values, less that of `minus`, with Welch's 95% interval.
+
+    The tasks, which are paired, and each side's seeds add their variances. Tasks with one true value in `shared`, such
+    as a pretrained host's name, count as one cluster. One cluster gives no interval.
     """
     sides = [np.atleast_2d(np.asarray(side, float)) for side in (values, minus) if side is not None]
-    signs = (1, -1)[: len(sides)]
-    tasks = sides[0].shape[1]
-    mean = float(sum(sign * side.mean() for sign, side in zip(signs, sides, strict=True)))
-    if tasks < 2:
+    by_task = sides[0].mean(0) - (sides[1].mean(0) if len(sides) > 1 else 0)
+    mean = float(by_task.mean())
+    names = [f"{name or task}" for task, name in itertools.zip_longest(range(len(by_task)), shared)]
+    cluster = np.unique(names, return_inverse=True)[1]
+    totals = np.bincount(cluster, by_task - mean)
+    if len(totals) < 2:
         return Estimate(mean, np.nan, np.nan)
-    rng = np.random.default_rng(0)
-
-    def weights(count: int) -> np.ndarray:
-        return rng.multinomial(count, np.full(count, 1 / count), RESAMPLES) / count
-
-    by_task = weights(tasks)
-    means = sum(s * ((weights(len(side)) @ side) * by_task).sum(1) for s, side in zip(signs, sides, strict=True))
-    low, high = np.percentile(means, (2.5, 97.5))
-    return Estimate(mean, float(low), float(high))
+    # Each is the variance of the mean that one source brings, and its degrees of freedom.
+    sources = [(totals.var(ddof=1) * len(totals) / len(by_task) ** 2, len(totals) - 1)]
+    sources += [(side.mean(1).var(ddof=1) / len(side), len(side) - 1) for side in sides if len(side) > 1]
+    variance = sum(part for part, _ in sources)
+    if not variance > 0:
+        return Estimate(mean, mean, mean)
+    degrees = 1 / sum((part / variance) ** 2 / own for part, own in sources)
+    width = t_quantile(degrees) * math.sqrt(variance)
+    return Estimate(mean, mean - width, mean + width)
 
 
 def seed_variance(values: np.ndarray) -> float:

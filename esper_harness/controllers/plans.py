@@ -72,6 +72,8 @@ class Everywhere(Policy):
         planting = self.all_at_once(state, name) if self["at_once"] else self.one_by_one(state, name)
         if planting:
             return planting.because("every slot gets one")
+        if not SEED_SETS[state.seed_set].fossils_learn:
+            return WAIT
         return next(iter(tend(state, math.inf, False)), WAIT)
 
     def one_by_one(self, state: State, name: str) -> Action | None:

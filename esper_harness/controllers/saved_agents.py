@@ -139,7 +139,7 @@ class AgentController:
         self.build = build
         self.checkpoint = saved_agent(source) if isinstance(source, nn.Module) else load_checkpoint(source, "agent")
         self.observe = observe
-        self.agents: dict[tuple[str, ...], Any] = {}
+        self.agents: dict[Spec, Any] = {}
         self.sample = sample
         self.generator = torch.Generator().manual_seed(0)
 
@@ -148,23 +148,30 @@ class AgentController:
         """A `Grower` takes this set of seeds, unless it is given another."""
         return named_set(self.checkpoint["seed_set"])
 
+    def agent_for(self, spec: Spec, is_new_episode: bool) -> Any:
+        if is_new_episode or spec not in self.agents:  # the checkpoint may share the weights of an agent that learns
+            with torch.random.fork_rng(devices=[]):
+                agent = self.build(spec, **self.checkpoint["network"])
+            load_agent(agent, self.checkpoint)
+            self.agents[spec] = agent.eval()
+        return self.agents[spec]
+
     @torch.no_grad()
+    def choose(self, raw: Obs, spec: Spec, memory: Any, odds: list[Odds] | None = None) -> tuple[Tensor, Any]:
+        """[envs, heads] actions for an observation on the CPU, and the memory. It adds each one's odds to `odds`."""
+        agent = self.agent_for(spec, memory is None)
+        envs = len(raw.legal)
+        obs = agent.normalizer(raw).apply(lambda x: x[None])
+        now = obs, agent.initial_memory(envs) if memory is None else memory, torch.zeros(1, envs, dtype=torch.bool)
+        out = agent(*now, noise=gumbel_noise(1, envs, obs.legal, self.generator) if self.sample else None)
+        if odds is not None:
+            odds += action_odds(agent, *now, out.actions)
+        return out.actions[0], out.memory
+
     def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
         seeds = self.blueprint_table
-        states = [
-            replace(state, seed_set=seeds.name) if state.seed_set in seeds.also_plays else state for state in states
-        ]
-        names = tuple(blueprint.name for blueprint in states[0].blueprints)
-        if memory is None or names not in self.agents:  # the checkpoint may share the weights of an agent that learns
-            with torch.random.fork_rng(devices=[]):
-                agent = self.build(growth_spec(states[0], self.observe), **self.checkpoint["network"])
-            load_agent(agent, self.checkpoint)
-            self.agents[names] = agent.eval()
-        agent = self.agents[names]
-        hidden = agent.initial_memory(len(states)) if memory is None else memory
-        obs = agent.normalizer(encode(states, self.observe, agent.spec)).apply(lambda x: x[None])
-        noise = gumbel_noise(1, len(states), obs.legal, self.generator) if self.sample else None
-        starts = torch.zeros(1, len(states), dtype=torch.bool)
-        out = agent(obs, hidden, starts, noise=noise)
-        odds = action_odds(agent, obs, hidden, starts, out.actions)
-        return explained(out.actions[0], odds, states), out.memory
+        states = [replace(it, seed_set=seeds.name) if it.seed_set in seeds.also_plays else it for it in states]
+        spec = growth_spec(states[0], self.observe)
+        odds: list[Odds] = []
+        actions, memory = self.choose(encode(states, self.observe, spec), spec, memory, odds)
+        return explained(actions, odds, states), memory

@@ -59,6 +59,8 @@ class Describer:
     def describe(self, progress: Progress, seen: Measurement) -> State:
         usage = self.usage(progress)
         trainable_params = sum(p.numel() for p in self.flops.parameters if p.requires_grad)
+        step_flops = self.flops.cost(self.model.present_seeds()).training
+        rises = (slot.loss_contribution for slot in seen.slots)
         return State(
             epoch=progress.epoch,
             epochs=self.epochs,
@@ -91,6 +93,8 @@ class Describer:
             bends=tuple(bends(slot, progress) for slot in self.model.slots),
             groups=tuple(tuple(map(self.model.slots.index, group)) for group in self.model.groups() if len(group) > 1),
             unmeasured_epochs=progress.unmeasured_epochs,
+            step_flops=max(step_flops, 1.0) / max(self.flops.cost({}).training, 1.0),
+            loss_contributions=tuple(rise if math.isfinite(rise) else 0.0 for rise in rises),
         )
 
     def usage(self, progress: Progress) -> Usage:

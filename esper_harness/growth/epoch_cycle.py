@@ -89,7 +89,7 @@ class Growth:
 
         self.flops = FlopMeter(model, example, {} if flop_counts is None else flop_counts)
         self.trainer = SeedTrainer(
-            model.slots, optimizer, seed_lr or blueprints.seed_lr, not is_mostly_frozen(model.host), ranks
+            model, optimizer, seed_lr or blueprints.seed_lr, not is_mostly_frozen(model.host), ranks
         )
         self.governor = governor or Governor(model)
         self.measurer = Measurer(model, validation, objective, self.flops, self.governor, ranks, autocast)
@@ -199,6 +199,8 @@ class Growth:
             slot.source = None
             if slot.training != self.model.host.training:  # its holder may be a BatchNorm that the user keeps frozen
                 slot.train(self.model.host.training)
+            if not self.model.learns(slot):
+                continue
             gradients = self.trainer.take_gradients(slot, scale)
             if not gradients:
                 self.note_no_gradient(slot)
@@ -253,7 +255,8 @@ class Growth:
         """Whether no decision is likely: the host is frozen, and it has seeds, all of which are there to stay."""
         staying = {Stage.FOSSILIZED} if may_cull else {Stage.FOSSILIZED, Stage.PROBATIONARY}
         stages = {slot.state.stage for slot in self.model.slots if slot.seed is not None}
-        return bool(stages) and stages <= staying and self.measurer.host_is_frozen()
+        is_steady = not self.blueprints.data_shifts
+        return is_steady and bool(stages) and stages <= staying and self.measurer.host_is_frozen()
 
     def end_epoch(self, settled_interval: int = 1, may_cull: bool = True) -> State:
         """Measure, let the governor judge the epoch, and move the seeds on.
@@ -295,7 +298,7 @@ class Growth:
                 progress.unmeasured_epochs += 1
                 return seen
         fossils_are_due = ended % FOSSIL_EPOCHS == 0 or ended >= self.epochs or progress.unmeasured_epochs > 0
-        seen = self.measure(fossils_are_due)
+        seen = self.measure(fossils_are_due or self.blueprints.data_shifts)
         progress.unmeasured_epochs = 0
         progress.measured_train_loss = seen.train_loss
         return seen

@@ -265,7 +265,7 @@ class FlopMeter:
     def count(self, seeds: Mapping[int, Seed]) -> Cost:
         seeded: tuple[int, ...] = ()
         for i in sorted(seeds):  # a slot that the gradient passes anyway needs no count of its own
-            if not self.host_pass(seeded).output_has_gradient[i]:
+            if seeds[i].learns and not self.host_pass(seeded).output_has_gradient[i]:
                 seeded += (i,)
         host = self.host_pass(seeded)
         costs = [host.cost, *(self.added(i, seed, host) for i, seed in seeds.items())]
@@ -277,6 +277,8 @@ class FlopMeter:
         has_gradient: Sequence[bool] = host.source_has_gradient if blueprint.bypass else host.output_has_gradient
         known = blueprint == KNOWN_BLUEPRINTS.get(seed.blueprint)
         cost = seed_cost(blueprint, shapes_only(site) if known else site, seed.joined and has_gradient[i])
+        if not seed.learns:
+            return Cost(cost.inference, cost.inference * (1 + has_gradient[i]))
         if not seed.joined:
             return Cost(0.0, cost.training)
         gate = seed.gated * 2 * site.place.width * (site.place.spatial_size if site.place.family != "cnn" else 1)

@@ -33,6 +33,7 @@ class Seed(NamedTuple):
     blueprint: str
     gated: bool = False
     joined: bool = True  # False while it incubates, when no gradient flows back through it
+    learns: bool = True
 
 
 def contribution_of(slots: Iterable[SeedSlot]) -> float:
@@ -61,6 +62,8 @@ class GrownModel(core.GrownModel):
     Slots that the host has already are replaced, and their seeds are carried over.
     """
 
+    fossils_learn = True
+
     def __init__(
         self,
         host: nn.Module,
@@ -74,6 +77,7 @@ class GrownModel(core.GrownModel):
         super().__init__()
         blueprints = seed_set(blueprints)
         self.host = host
+        self.fossils_learn = blueprints.fossils_learn
         self.rules = rules or Rules()
         self.host_params = sum(p.numel() for p in own_parameters(host))
         grown = {slot.site.place.name: slot for slot in slots_of(host) if slot.seed is not None}
@@ -109,10 +113,13 @@ class GrownModel(core.GrownModel):
         """A weight of the host beside this slot, which tells a new seed its device and precision."""
         return weight_beside(self.host, slot.site.holder)
 
+    def learns(self, slot: SeedSlot) -> bool:
+        return slot.seed is not None and (self.fossils_learn or slot.state.stage != Stage.FOSSILIZED)
+
     def present_seeds(self) -> dict[int, Seed]:
         """The seeds that a training step runs now, by slot."""
         return {
-            i: Seed(slot.state.blueprint, slot.gate is not None, slot.state.alpha > 0)
+            i: Seed(slot.state.blueprint, slot.gate is not None, slot.state.alpha > 0, self.learns(slot))
             for i, slot in enumerate(self.slots)
             if slot.state.blueprint and (slot.state.alpha > 0 or slot.incubating)
         }

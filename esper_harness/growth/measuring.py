@@ -1,7 +1,7 @@
 """Measure a model on its validation data: its loss, its metric, and what each seed contributes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -27,7 +27,11 @@ class SlotMeasurement(NamedTuple):
     dead_share: float
     gradient_rms: float  # the seed's
     contribution_points: float | None  # in a group, an equal share of the group's
-    lowers_loss: bool = False  # the validation loss
+    loss_contribution: float = 0.0  # how far the validation loss rises without the group
+
+    @property
+    def lowers_loss(self) -> bool:
+        return not self.loss_contribution <= 0
 
 
 class Measurement(NamedTuple):
@@ -74,6 +78,7 @@ class Measurer:
     ) -> None:
         self.model = model
         self.validation = validation
+        self.read_anew: Callable[[], core.Batches] | None = None  # where the data shifts
         self.objective = objective
         self.flops = flops
         self.governor = governor
@@ -85,6 +90,9 @@ class Measurer:
     def measure(self, progress: Progress, fossils: bool = True) -> Measurement:
         """It costs one device sync, and a few more where restarts have to be tried."""
         slots = self.model.slots
+        if self.read_anew:
+            self.forget()
+            self.validation = self.read_anew()
         joined = [group for group in self.model.groups() if group[0].state.alpha > 0 and not group[0].muted]
         judged = [group for group in joined if fossils or group[0].state.stage != Stage.FOSSILIZED]
         with self.precision():
@@ -95,10 +103,9 @@ class Measurer:
         start_loss = progress.losses[0] if progress.losses else loss
         metric = self.objective.points(tally, start_loss)
         contributions = {slot: slot.state.contribution_points for group in joined for slot in group}
-        lowering: set[SeedSlot] = set()
+        rises: dict[SeedSlot, float] = {}
         for group, without in zip(judged, tallies_without, strict=True):
-            if not loss >= self.objective.mean_loss(without):
-                lowering.update(group)
+            rises |= dict.fromkeys(group, self.objective.mean_loss(without) - loss)
             contribution = metric - self.objective.points(without, start_loss)
             contributions |= dict.fromkeys(group, contribution / len(group) if math.isfinite(contribution) else None)
 
@@ -106,7 +113,7 @@ class Measurer:
         for slot, activations, gradient_rms in zip(slots, found["activations"], found["seed_rms"], strict=True):
             mean, std, dead_share = activations
             by_slot.append(
-                SlotMeasurement(mean, std, dead_share, gradient_rms, contributions.get(slot), slot in lowering)
+                SlotMeasurement(mean, std, dead_share, gradient_rms, contributions.get(slot), rises.get(slot, 0.0))
             )
         world = 1 if self.ranks is None else dist.get_world_size(self.ranks)
         return Measurement(

@@ -26,6 +26,8 @@ from esper_harness.growth.observe_blended import observe as observe_blended
 from esper_harness.growth.observe_identity import observe as observe_identity
 from esper_harness.growth.observe_together import observe as observe_together
 from esper_harness.growth.seed_training import SEED_LR, SeedRate
+from esper_harness.growth.stream_seeds import STREAM_BRANCHES
+from esper_harness.growth.stream_seeds import observe as observe_stream
 from esper_harness.growth.thrift import with_thrift
 
 
@@ -43,6 +45,8 @@ class SeedSet(Mapping[str, Blueprint | Branch]):
     slots_at_stage_ends: bool = False  # in a plain model; otherwise after its repeated blocks
     pairs_slots: bool = False  # a pre-norm block gets a second slot, where a seed changes what its attention sees
     thrift: bool = False  # a controller is told at least thrift's rents, and a learner pays them
+    fossils_learn: bool = True
+    data_shifts: bool = False  # so a `Grower` reads and measures all anew before each decision
     also_plays: tuple[str, ...] = ()  # sets whose states its controllers see as if they were of this one
 
     def __getitem__(self, name: str) -> Blueprint | Branch:
@@ -94,10 +98,22 @@ TOGETHER = replace(
     thrift=True,
     also_plays=("identity",),
 )
+# Small bypasses that come and go, for data that keeps changing.
+STREAM = SeedSet(
+    name="stream",
+    blueprints=dict(STREAM_BRANCHES),
+    rules=replace(IDENTITY_RULES, min_contribution_points=-1e9, embargo_epochs=0, cull_harmful=False),
+    observe=observe_stream,
+    op_prior=(1.0, -0.5, -1.0, -2.5),
+    seed_lr=SEED_LR,
+    most_slots=3,
+    fossils_learn=False,
+    data_shifts=True,
+)
 # For a user's table with both kinds. It needs the blended seeds' gates and features.
 MIXED = replace(BLENDED, name="mixed", seed_lr=SEED_LR, most_slots=8, slots_at_stage_ends=False)
 
-SEED_SETS = MappingProxyType({seeds.name: seeds for seeds in (BLENDED, IDENTITY_BLUEPRINTS, TOGETHER, MIXED)})
+SEED_SETS = MappingProxyType({seeds.name: seeds for seeds in (BLENDED, IDENTITY_BLUEPRINTS, TOGETHER, STREAM, MIXED)})
 KNOWN_BLUEPRINTS = MappingProxyType({name: seeds[name] for seeds in SEED_SETS.values() for name in seeds})
 
 

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -53,13 +53,14 @@ class SeedTrainer:
 
     def __init__(
         self,
-        slots: Sequence[SeedSlot],
+        model: Any,  # a `GrownModel`
         host_optimizer: Optimizer | None,
         seed_lr: SeedRate,
         host_trains: bool,
         ranks: Any = None,
     ) -> None:
-        self.slots = slots
+        self.model = model
+        self.slots = model.slots
         self.host_optimizer = host_optimizer
         self.ranks = ranks
         self.matrix_rate = TRAINING_HOST_MATRIX_RATE if host_trains else MATRIX_RATE
@@ -90,16 +91,19 @@ class SeedTrainer:
             self.host_peak = 0.0
 
     def follow_slots(self) -> None:
-        """Give each new seed an optimiser, and forget the seeds that are gone."""
+        """Give each new seed an optimiser, and forget the seeds that are gone or have stopped learning."""
         for slot in self.slots:
-            if slot.seed is self.seeds.get(slot):
+            seed = slot.seed if self.model.learns(slot) else None
+            if not self.model.fossils_learn:
+                slot.requires_grad_(seed is not None)
+            if seed is self.seeds.get(slot):
                 continue
             if slot in self.seeds:
                 for parameter in self.parameters(slot):
                     self.gradients.pop(parameter, None)
                 del self.seeds[slot], self.optimizers[slot]
-            if slot.seed is not None:
-                self.seeds[slot] = slot.seed
+            if seed is not None:
+                self.seeds[slot] = seed
                 self.optimizers[slot] = self.make_optimizer(slot)
 
     def make_optimizer(self, slot: SeedSlot) -> FlatOptimizer:

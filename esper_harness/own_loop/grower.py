@@ -104,6 +104,10 @@ class Grower:
             )
         seeds = seed_set(getattr(controller, "blueprint_table", None) if blueprints is None else blueprints)
         rules = replace(capped(rules or seeds.rules, host, max_params), cull_harmful=False)
+        if seeds.data_shifts and isinstance(validation, Iterator):
+            raise UserError(
+                "where the data shifts, validation is read before each decision: pass a list or a DataLoader"
+            )
         device = next(host.parameters()).device
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         self.epochs_were_given = epochs is not None
@@ -147,6 +151,8 @@ class Grower:
                 ranks=self.ranks,
                 autocast=autocast,
             )
+            if seeds.data_shifts:
+                self.growth.measurer.read_anew = core.random_stream(0)(study.read_anew)
             if epochs == 1 and not steps and controller is not None and Asker(controller).ask(self.state) == WAIT:
                 raise UserError("with epochs=1 this controller would never plant: pass steps= instead")
             set_anchor(host)

@@ -4,7 +4,7 @@ import itertools
 import math
 import numbers
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -46,6 +46,7 @@ def check_amounts(rent: Any, compute_rent: Any, seed_lr: Any, seed: Any) -> None
 
 class Study(NamedTuple):
     validation: core.Batches  # what is measured
+    read_anew: Callable[[], core.Batches]  # the same, from the user's data as it is then
     settled_interval: int
     traced: Traced
     objective: Objective
@@ -84,19 +85,20 @@ def study_validation(
         )
     batch = reading(first) if isinstance(validation, Iterator) else largest_batch(read_with(validation, reading))
     traced = trace_batch(host, batch)
-    interval = 1
+    plan = SamplePlan(size, steps, decisions, samples_in(reading(first)), is_mostly_frozen(host), traced.has_rows)
+
+    def read() -> tuple[core.Batches, int]:
+        return draw_sample(validation, reading, plan) if size or steps else (read_with(validation, reading), 1)
+
+    measured, interval = read()
     if size or steps:
-        plan = SamplePlan(size, steps, decisions, samples_in(reading(first)), is_mostly_frozen(host), traced.has_rows)
-        validation, interval = draw_sample(validation, reading, plan)
-        batch = largest_batch(validation)
-    else:
-        validation = read_with(validation, reading)
+        batch = largest_batch(measured)
     try:
-        objective = choose_objective(host, validation, loss_function, metric, batch)
+        objective = choose_objective(host, measured, loss_function, metric, batch)
     except (IndexError, KeyError, RuntimeError, TypeError, ValueError, AttributeError) as error:
         problem = f"the model, its loss or its metric fails on the first validation batch with {describe(error)}"
         raise UserError(problem) from error
-    return Study(validation, interval, traced, objective)
+    return Study(measured, lambda: read()[0], interval, traced, objective)
 
 
 def capped(rules: core.Rules, host: nn.Module, max_params: int | None) -> core.Rules:

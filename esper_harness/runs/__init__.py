@@ -14,6 +14,7 @@ from esper_harness.runs.recording import (
 )
 from esper_harness.runs.run import Run
 from esper_harness.runs.run_folder import read_record, resumed_folder
+from esper_harness.runs.stream_runs import evaluate_on_stream, stream_experiment
 
 __all__ = [
     "OnlineExperiment",
@@ -22,6 +23,7 @@ __all__ = [
     "Transitions",
     "cli",
     "evaluate",
+    "evaluate_on_stream",
     "experiment",
     "load_transitions",
     "ppo_metrics",
@@ -30,6 +32,7 @@ __all__ = [
     "read_rows",
     "record",
     "resumed_folder",
+    "stream_experiment",
     "train_and_evaluate",
     "write_recording",
 ]

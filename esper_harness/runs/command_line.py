@@ -16,16 +16,15 @@ from esper_harness.base.errors import RunFailure, compile_failure
 from esper_harness.episodes.pool import Pool
 from esper_harness.growth.seed_sets import SeedSet
 from esper_harness.runs.export import check_exportable
-from esper_harness.runs.learning_curve import LearningCurve
+from esper_harness.runs.learning_curve import LearningCurve, PoolTrials
 from esper_harness.runs.prepare import check_picklable, describe_environment, prepare
 from esper_harness.runs.run import Run
 from esper_harness.runs.run_folder import check_resumable, read_record, resumed_folder
 from esper_harness.tasks.environment import Environment, Setup
-from esper_harness.tasks.settings import Experiment, flag, flatten, unflatten
+from esper_harness.tasks.settings import Experiment, unflatten
 from esper_harness.tasks.task import task_id
 
 T = TypeVar("T")
-Flags = TypeVar("Flags", bound=Experiment)
 # Flags that belong to one command, and are not settings to restore.
 NOT_RESTORED = ("resume", "run_dir", "num_workers", "profile")
 
@@ -34,64 +33,13 @@ class Terminated(BaseException):
     """SIGTERM. Checkpoints are atomic, so stopping at once loses at most the update in hand."""
 
 
-def suited_defaults(args: Experiment, typed: Sequence[str]) -> dict[str, Any]:
-    """The script's defaults for this environment, except where a flag was typed or a subclass has its own default."""
-    table = args.env_defaults()
-    if not table or args.host or (args.data and args.env_id == "shapes") or args.make_task() is not None:
-        return {}  # the last three make it the user's own problem
-    author = next(kind for kind in type(args).__mro__ if "env_defaults" in vars(kind))
-    usual = flatten(author())
-    own = flatten(type(args)())
-    if unknown := table.keys() - own.keys():
-        raise UserError(f"the defaults for {args.env_id} name a flag that this script lacks: {flag(min(unknown))}")
-    return {name: value for name, value in table.items() if name not in typed and own[name] == usual.get(name)}
-
-
-def with_suited_defaults(args: Flags, typed: Sequence[str]) -> Flags:
-    """They never make a command fail that runs without them."""
-    defaults = suited_defaults(args, typed)
-    if not defaults:
-        return args
-    suited = unflatten(args, defaults)
-    note = f"Defaults for {args.env_id}: " + " ".join(as_typed(name, value) for name, value in defaults.items())
-    if conflict := mistake_in(suited):
-        if mistake_in(args):  # the run reports that one
-            return args
-        suited = args
-        note = f"The defaults for {args.env_id} are not used, since with them: {conflict}"
-    if os.environ.get("RANK", "0") == "0":  # the ranks have yet to meet
-        print(note)
-    return suited
-
-
-def mistake_in(args: Experiment) -> UserError | None:
-    try:
-        args.check()
-    except UserError as error:
-        return error
-    return None
-
-
-def as_typed(name: str, value: Any) -> str:
-    if isinstance(value, bool):
-        return flag(name if value else f"no_{name}")
-    return " ".join([flag(name), *map(str, value if isinstance(value, tuple) else [value])])
-
-
 def parse(kind: type[T], argv: Sequence[str] | None = None) -> T:
-    """A flag that was not typed has its saved value with --resume, and otherwise the environment's default."""
+    """With --resume, a flag that was not typed has its saved value."""
     config = (tyro.conf.OmitArgPrefixes,)
-    words = list(sys.argv[1:] if argv is None else argv)
-    if not issubclass(kind, Experiment):
-        return tyro.cli(kind, args=words, config=config)
-    args = tyro.cli(kind, args=words, config=config)
-    typed = [word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")]
-    typed += [name.removeprefix("no_") for name in typed]
-    if folder := resumed_folder(args):
+    args = tyro.cli(kind, args=argv, config=config)
+    if isinstance(args, Experiment) and (folder := resumed_folder(args)):
         saved = {name: value for name, value in read_record(folder)["args"].items() if name not in NOT_RESTORED}
-        args = tyro.cli(kind, args=words, config=config, default=unflatten(kind(), saved))
-    else:
-        args = with_suited_defaults(args, typed)
+        return tyro.cli(kind, args=argv, config=config, default=unflatten(kind(), saved))
     return args
 
 
@@ -164,6 +112,7 @@ def experiment(
     `vet` gets a first state before anything is written, so that a script can refuse flags that do not fit the host.
     `usual` is the set of seeds where neither `blueprints` nor a user's task names one.
     """
+    args.resolve("episodes with states")
     args.check()
     check_resumable(args)
     args.machine.claim_process()
@@ -178,7 +127,7 @@ def experiment(
         check_exportable(setup)
     with pool, Run(args, script, describe_environment(setup)) as run:
         run.say(introduce(setup))
-        run.curve = LearningCurve(run, pool)
+        run.curve = LearningCurve(run, PoolTrials(pool))
         if args.profile:  # the profiler cannot see into the workers, so one episode runs here
             with run.profiling("episode"):
                 env = Environment(setup)

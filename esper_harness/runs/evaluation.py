@@ -1,7 +1,6 @@
 """Paired evaluation: a controller's episodes against their twins, into `eval.csv`."""
 
 import csv
-import io
 import json
 import shlex
 import sys
@@ -10,11 +9,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import numpy as np
-from PIL import Image
 from torch.utils.tensorboard.summary import hparams
 
-from esper_core import WAIT, Controller, Episode, Prices, UserError
+from esper_core import WAIT, Controller, Episode, UserError
 from esper_harness.base.errors import describe
 from esper_harness.base.files import write_atomic, write_csv
 from esper_harness.base.ranks import gather, patient_group, share_out
@@ -46,7 +43,9 @@ class Candidate(NamedTuple):
     weights: bytes
 
 
-def make_row(episode: Episode, finish: Finish, twin: Row, prices: Prices) -> Row:
+def make_row(episode: Episode, finish: Finish, twin: Row, pool: Pool) -> Row:
+    prices = pool.setup.prices
+    base = pool.setup.task.variant(episode.task).base()
     metric, usage = finish.grown
     planted = [line for line in episode.events if line["event"] == "germinated"]
     return {
@@ -67,6 +66,7 @@ def make_row(episode: Episode, finish: Finish, twin: Row, prices: Prices) -> Row
         "twin_train_flops": usage.twin_train_flops,
         "inference_flops": usage.inference_flops,
         "compute_rent": prices.compute_charge(usage),
+        **({} if base is None else {"base": base}),
         **{f"{name}_score": prices.score(c.metric, twin["metric"], c.usage) for name, c in finish.controls.items()},
         **{f"accuracy_{name}": share for name, share in finish.by_class.items()},
     }
@@ -87,7 +87,7 @@ def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int 
     """Score `controller`, print the table and export if asked. If the run has no learning curve, it gets a level."""
     args = run.args
     options = args.evaluation
-    count = options.count(pool.setup.task)
+    count = options.count(pool.setup.task.eval_episodes)
     split = "test" if args.evaluation.eval_split == "test" else "val"
     tasks = [task_id(options.eval_split, options.eval_seed, number) for number in range(count)]
     group = patient_group()
@@ -104,25 +104,18 @@ def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int 
                     lead = episode.states[-1].val_accuracy - twin["curve"][-1]
                     best = [max([*best, Candidate(episode.validation_score, episode.task, lead, result.weights)])]
                 summary = summarise(episode, 0, {"episode": "evaluation"})
-                played.append(
-                    (make_row(episode, result, twin, pool.setup.prices), make_timeline(episode, twin), summary)
-                )
+                played.append((make_row(episode, result, twin, pool), make_timeline(episode, twin), summary))
         outcomes += gather(played, group)
         run.progress("evaluating", len(outcomes), count, f"score {fmean(row['score'] for row, *_ in outcomes):+.2f}")
     rows = [row for row, *_ in outcomes]
     best = gather(best)
     if run.writes and rows:
         timelines = [timeline for _, timeline, _ in outcomes]
-        write_results(run, rows, timelines)
-        log_results(run, rows, [summary for *_, summary in outcomes], flat_line_until)
         metric = timelines[0]["metric"]
-        run.say(table(rows, options.eval_split, metric, options.controls))
+        report(run, rows, timelines, [summary for *_, summary in outcomes], flat_line_until)
         if args.export:
             export(max(best), rows, split, metric, run, pool)
-        try:
-            draw_timeline(run, rows, timelines)
-        except Exception as error:  # everything else is saved by now
-            print(f"warning: timeline.png could not be drawn: {describe(error)}", file=sys.stderr)
+        draw_timeline(run, rows, timelines)
     gather([], group)  # the other ranks wait here for the export
     # Whoever has their own model grown wants that model, and no more episodes.
     if run.curve_point is None and (run.step or not args.host or options.eval_every):
@@ -132,6 +125,15 @@ def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int 
         validation_gain = fmean(timeline["accuracy"][-1] - timeline["twin"][-1] for timeline in timelines)
         run.say(verdict(rows, split, metric, validation_gain))
     return rows
+
+
+def report(run: Run, rows: Sequence[Row], timelines: list[Row], summaries: Sequence[Any], flat_line_until: int) -> None:
+    rounded = [{name: round(x, 6) if isinstance(x, float) else x for name, x in row.items()} for row in rows]
+    write_csv(run.folder / "eval.csv", rounded)
+    write_atomic(run.folder / "timelines.json", json.dumps(timelines, separators=(",", ":")))
+    log_results(run, rows, summaries, flat_line_until)
+    options = run.args.evaluation
+    run.say(table(rows, options.eval_split, timelines[0]["metric"], options.controls))
 
 
 def export(best: Candidate, rows: Sequence[Row], split: str, metric: str, run: Run, pool: Pool) -> None:
@@ -161,6 +163,8 @@ def verdict(rows: Sequence[Row], split: str, metric: str, validation_gain: float
     disputed = gain.mean * validation_gain < 0
     if not added:
         finding = "every seed was removed again, and trying them changed the model"
+    elif len(rows) == 1:
+        finding = "one task cannot tell whether growth helped (--eval-episodes 10 can)"
     elif disputed or gain.mean == 0 or gain.low <= 0 <= gain.high:
         finding = "growth made no clear difference"
     else:
@@ -170,32 +174,29 @@ def verdict(rows: Sequence[Row], split: str, metric: str, validation_gain: float
     text = f"Verdict: {finding}: {gain} points of {split} {metric}, for {cost}."
     if disputed:
         text += f" On validation data the difference is {validation_gain:+.2f}."
-    if len(rows) == 1:
-        text += " One task has no interval, so that may be chance; --eval-episodes 10 gives one."
     return text
 
 
-def write_results(run: Run, rows: Sequence[Row], timelines: list[Row]) -> None:
-    rounded = [{name: round(x, 6) if isinstance(x, float) else x for name, x in row.items()} for row in rows]
-    write_csv(run.folder / "eval.csv", rounded)
-    write_atomic(run.folder / "timelines.json", json.dumps(timelines, separators=(",", ":")))
-
-
 def typical_task(rows: Sequence[Row]) -> int:
-    """The row with the median score, among those in which something was planted, if there are any."""
+    """The row with the median score, among those with the most kinds of event: a planting, and a cull."""
     ranked = sorted(range(len(rows)), key=lambda i: float(rows[i]["score"]))
     planted = [i for i in ranked if rows[i].get("plan")] or ranked
-    return planted[len(planted) // 2]
+    culled = [i for i in planted if float(rows[i].get("culls", 0))] or planted
+    return culled[len(culled) // 2]
 
 
 def draw_timeline(run: Run, rows: Sequence[Row], timelines: list[Row]) -> None:
     from esper_harness.runs import plots  # matplotlib is slow to import, and workers import this module
 
-    figure = plots.timeline_figure({run.args.exp_name or run.script.stem: timelines[typical_task(rows)]})
-    picture = plots.png(figure)
+    try:
+        picture = plots.png(
+            plots.timeline_figure({run.args.exp_name or run.script.stem: timelines[typical_task(rows)]})
+        )
+    except Exception as error:  # everything else is saved by now
+        print(f"warning: timeline.png could not be drawn: {describe(error)}", file=sys.stderr)
+        return
     write_atomic(run.folder / "timeline.png", picture)
-    pixels = np.asarray(Image.open(io.BytesIO(picture)).convert("RGB"))
-    run.writer.add_image("growth/timeline", pixels, run.step + 1, dataformats="HWC")
+    run.writer.add_image("growth/timeline", plots.pixels(picture), run.step + 1, dataformats="HWC")
 
 
 def read_rows(folder: Path) -> list[dict[str, str]]:
@@ -231,7 +232,7 @@ def log_results(run: Run, rows: Sequence[Row], summaries: Sequence[Any], flat_li
 def table(rows: Sequence[Row], split: str, metric: str, controls: bool) -> str:
     def line(name: str, rows: Sequence[Row]) -> str:
         accuracy, twin, host, final = (fmean(row[column] for row in rows) for column in FIRST_COLUMNS[1:5])
-        score = str(estimate([row["score"] for row in rows]))
+        score = str(estimate([row["score"] for row in rows], shared=[row.get("base") for row in rows]))
         return f"{name:<20}{len(rows):>6}  {score:<25}{accuracy:>9.2f}{twin:>7.2f}  {host:,.0f} -> {final:,.0f}"
 
     kinds = sorted({row["kind"] for row in rows})

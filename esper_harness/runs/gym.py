@@ -39,6 +39,7 @@ class GrowthEnv(gymnasium.Env[Observation, int]):
         blueprints: core.Blueprints | None = None,
     ) -> None:
         args = args or Experiment()
+        args.resolve("a Gymnasium environment")
         args.check()
         setup = prepare(args, blueprints)
         self.env = Environment(setup)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from esper_core import Controller, Episode, random_stream
 from esper_harness.base.ranks import gather, patient_group, share_out
@@ -36,43 +36,32 @@ def repeated_tasks(controller: Controller, episodes: Sequence[Episode]) -> set[i
     return tasks
 
 
-class LearningCurve:
-    """Logs `eval/score`: points over the cached twins, on validation data. Every rank must make the same calls."""
+def curve_tasks(pool: Pool) -> list[int]:
+    """Where tasks have variants, as in the zoo, the first that bring a new part of a kind come before all others."""
+    task = pool.setup.task
+    numbers = [task_id("tuning", 0, FIRST_TASK + number) for number in range(20 * MOST_TASKS)]
+    kinds = {number: pool.kind(number).split("/") for number in numbers if task.has_variants()}
+    first_with = {part: number for number, parts in reversed(kinds.items()) for part in parts}
+    return list(dict.fromkeys([*sorted(first_with.values()), *numbers]))[: min(MOST_TASKS, max(1, task.eval_episodes))]
 
-    def __init__(self, run: Run, pool: Pool) -> None:
-        self.run = run
+
+class PoolTrials:
+    """Scores a controller on the curve's tasks."""
+
+    def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.every = run.args.evaluation.eval_every
-        count = min(MOST_TASKS, max(1, pool.setup.task.eval_episodes))
-        self.tasks = [task_id("tuning", 0, FIRST_TASK + number) for number in range(count)]
+        self.tasks = curve_tasks(pool)
+        self.final_tasks = pool.setup.task.eval_episodes
         self.latest: dict[int, Played] = {}  # by task
         self.group = patient_group()
 
-    def is_due(self, updates_done: int, total_steps: int) -> bool:
-        if self.run.curve_point is None:
-            return True
-        last_step, _ = self.run.curve_point
-        step = self.run.step
-        if step >= total_steps or step == last_step:
-            return step > last_step
-        if self.every:
-            return updates_done % self.every == 0
-        episodes = total_steps / self.run.args.epochs + self.run.args.evaluation.count(self.pool.setup.task)
-        intervals = min(MOST_INTERVALS, int(EPISODE_SHARE * episodes / len(self.tasks)))
-        return step * intervals // total_steps > last_step * intervals // total_steps
-
-    def add(self, controller: Controller, steps: Sequence[int]) -> None:
-        """Log its score at each of these steps. Two of them draw a level line."""
-        if self.every == 0:
-            return
+    def scores(self, controller: Controller) -> list[float]:
         scores = []
         with self.pool.setting_aside(), random_stream(0):
             for mine in share_out(self.tasks, self.pool.num_envs):
                 self.play(controller, mine)
                 scores += gather([self.latest[task].score for task in mine], self.group)
-        for step in steps:
-            self.run.scalars({CURVE_TAG: fmean(scores)}, step)
-        self.run.curve_point = steps[-1], fmean(scores)
+        return scores
 
     def play(self, controller: Controller, tasks: Sequence[int]) -> None:
         """Those of the tasks that would go otherwise than they last did."""
@@ -87,3 +76,34 @@ class LearningCurve:
         for episode, result, twin in zip(episodes, results, twins, strict=True):
             score = pool.setup.prices.score(result.grown.metric, twin["metric"], result.grown.usage)
             self.latest[episode.task] = Played(episode, score)
+
+
+class LearningCurve:
+    """Logs `eval/score`: points over the twins, on validation data. Every rank must make the same calls."""
+
+    def __init__(self, run: Run, trials: Any) -> None:
+        self.run = run
+        self.trials = trials  # such as `PoolTrials`
+        self.every = run.args.evaluation.eval_every
+
+    def is_due(self, updates_done: int, total_steps: int) -> bool:
+        if self.run.curve_point is None:
+            return True
+        last_step, _ = self.run.curve_point
+        step = self.run.step
+        if step >= total_steps or step == last_step:
+            return step > last_step
+        if self.every:
+            return updates_done % self.every == 0
+        episodes = total_steps / self.run.args.epochs + self.run.args.evaluation.count(self.trials.final_tasks)
+        intervals = min(MOST_INTERVALS, int(EPISODE_SHARE * episodes / len(self.trials.tasks)))
+        return step * intervals // total_steps > last_step * intervals // total_steps
+
+    def add(self, controller: Any, steps: Sequence[int]) -> None:
+        """Log its score at each of these steps. Two of them draw a level line."""
+        if self.every == 0:
+            return
+        scores = self.trials.scores(controller)
+        for step in steps:
+            self.run.scalars({CURVE_TAG: fmean(scores)}, step)
+        self.run.curve_point = steps[-1], fmean(scores)

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
+from PIL import Image
 
 from esper_harness.base.files import printable
 
@@ -39,6 +41,8 @@ def draw_timelines(figure: Figure | SubFigure, timelines: Mapping[str, Timeline]
         epochs = len(timeline["accuracy"]) - 1
         top.plot(timeline["accuracy"], color="#0072b2", label="grown")
         top.plot(timeline["twin"], color="grey", linestyle="--", label="twin")
+        for number, epoch in enumerate(timeline.get("shifts", ())):
+            top.axvline(epoch, color="#d55e00", linestyle=":", label=None if number else "the data shifts")
         top.set_title(f"{literal(label)}\n{literal(timeline['kind'])} host, task {timeline['task']}", fontsize=10)
         top.grid(alpha=0.3)
         for lane, changes in enumerate(timeline["lanes"].values()):
@@ -52,9 +56,11 @@ def draw_timelines(figure: Figure | SubFigure, timelines: Mapping[str, Timeline]
         lanes.set_yticks(range(len(timeline["lanes"])), list(map(literal, timeline["lanes"])))
         lanes.set(xlabel="epoch", xlim=(0, epochs), ylim=(len(timeline["lanes"]) - 0.5, -0.5))
         lanes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes[0, 0].set_ylabel(f"validation {timeline.get('metric', 'accuracy')} (points)")
+    axes[0, 0].set_ylabel(f"{timeline.get('metric', 'accuracy')} on unseen data (points)")
     axes[0, 0].legend()
-    stages = [Patch(color=colour, label=stage) for stage, colour in STAGE_COLOURS.items() if stage != "germinated"]
+    lives = (changes for timeline in timelines.values() for changes in timeline["lanes"].values())
+    shown = {stage for changes in lives for _, stage, _ in changes} - {"germinated"}
+    stages = [Patch(color=colour, label=stage) for stage, colour in STAGE_COLOURS.items() if stage in shown]
     figure.legend(handles=stages, loc="outside lower center", ncols=5, frameon=False, fontsize=8)
 
 
@@ -120,3 +126,8 @@ def png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png")
     return buffer.getvalue()
+
+
+def pixels(picture: bytes) -> np.ndarray:
+    """[rows, columns, 3], for TensorBoard."""
+    return np.asarray(Image.open(io.BytesIO(picture)).convert("RGB"))

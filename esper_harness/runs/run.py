@@ -56,7 +56,12 @@ class ProgressBar:
 class Run:
     """A context manager. `step` counts environment steps; `checkpoint` is what a resumed run last saved, or None."""
 
-    def __init__(self, args: Experiment, script: str | Path, environment: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, args: Experiment, script: str | Path, environment: dict[str, Any] | None = None, code: Path | None = None
+    ) -> None:
+        """`code` is the environment's file, if it has one that a user may edit."""
+        args.resolve()
+        self.code = code
         self.args = args
         self.script = Path(script)
         self.environment = environment or {}
@@ -101,7 +106,7 @@ class Run:
         stack.enter_context(lock)
         if (self.folder / "checkpoint.pt").exists():
             self.checkpoint = load_checkpoint(self.folder, needs="step")
-        run_folder.write_record(self.folder, self.args, self.script, self.environment)
+        run_folder.write_record(self.folder, self.args, self.script, self.environment, self.code)
         # Whatever was logged after the checkpoint is about to happen again.
         saved = self.checkpoint or {"step": 0, "growth_bytes": 0}
         self.growth = stack.enter_context((self.folder / "growth.jsonl").open("ab"))

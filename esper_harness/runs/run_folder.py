@@ -15,11 +15,11 @@ import esper_core
 from esper_core import UserError
 from esper_harness.base.checkpoint import read_json
 from esper_harness.base.files import digest, write_atomic
-from esper_harness.base.old_files import upgrade_run_record
+from esper_harness.base.old_files import RETIRED_FLAGS, upgrade_run_record
 from esper_harness.tasks.host_file import host_file
 from esper_harness.tasks.settings import Alerts, Evaluation, Experiment, flag, flatten
 
-FOLDER_VERSION = 3
+FOLDER_VERSION = 4
 PACKAGES = ("torch", "torchvision", "numpy", "tyro", "tensorboard")
 # The shared flags that say where and how a run is carried out, and not what it finds.
 INCIDENTAL = (
@@ -73,7 +73,7 @@ def check_resumable(args: Experiment) -> None:
     settings = settings_of(args)
     saved = record["args"]
     free = (*record["incidental"], *args.incidental_flags, *FREE, *args.free_flags)
-    if foreign := [name for name in saved.keys() - settings.keys() if name not in free]:
+    if foreign := [name for name in saved.keys() - settings.keys() if name not in (*free, *RETIRED_FLAGS)]:
         raise UserError(f"--resume: {folder} was made by another script, which has {flag(min(foreign))}")
     for name in saved.keys() & settings.keys():
         old = saved[name]
@@ -113,13 +113,17 @@ def claim_folder(args: Experiment, script: Path, env_id: str) -> tuple[Path, Abs
     return folder, lock
 
 
-def write_record(folder: Path, args: Experiment, script: Path, environment: dict[str, Any]) -> None:
+def write_record(folder: Path, args: Experiment, script: Path, environment: dict[str, Any], code: Path | None) -> None:
     settings = settings_of(args)
+    harness = digest(*(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))))[:8]
     inputs = [file for name in args.input_flags for file in settings.get(name, ())]
     recordings = {file: digest(Path(file).read_bytes()) for file in inputs}
     incidental = sorted({*INCIDENTAL, *args.incidental_flags})
     if (folder / "args.json").exists():
         saved = read_record(folder)
+        if not (began_with := saved.get("harness", "an earlier release")).endswith(harness):
+            began_with += f" and then {harness}"
+        harness = began_with
         if changed := [file for file, old in saved.get("recordings", {}).items() if recordings.get(file) != old]:
             raise UserError(f"--resume: the recording {changed[0]} is not what it was when {folder} began")
         if saved["script"] != script.stem:
@@ -137,6 +141,7 @@ def write_record(folder: Path, args: Experiment, script: Path, environment: dict
     record = {
         "format_version": FOLDER_VERSION,
         "script": script.stem,
+        "harness": harness,
         "args": settings,
         "incidental": incidental,
         "recordings": recordings,
@@ -144,6 +149,10 @@ def write_record(folder: Path, args: Experiment, script: Path, environment: dict
         "versions": {"python": platform.python_version()} | {name: metadata.version(name) for name in PACKAGES},
     }
     write_atomic(folder / "args.json", json.dumps(record, indent=1))
-    for source in (script, Path(esper_core.__file__)):
-        if source.is_file() and not (folder / source.name).exists():
-            write_atomic(folder / source.name, source.read_bytes())
+    for name, source in {
+        script.name: script,
+        "esper_core.py": Path(esper_core.__file__),
+        "environment.py": code,
+    }.items():
+        if source and source.is_file() and not (folder / name).exists():
+            write_atomic(folder / name, source.read_bytes())

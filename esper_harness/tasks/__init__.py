@@ -13,6 +13,7 @@ from esper_harness.tasks.settings import (
     Natural,
     Positive,
     Share,
+    StreamOrTask,
     between,
 )
 from esper_harness.tasks.task import Task, task_id
@@ -32,6 +33,7 @@ __all__ = [
     "NotNegative",
     "Positive",
     "Share",
+    "StreamOrTask",
     "Task",
     "between",
     "task_id",

@@ -12,7 +12,7 @@ from esper_harness.base.errors import describe
 from esper_harness.tasks.builtin import BuiltInTask, ImageTask, TextTask
 from esper_harness.tasks.data.dataset import Data, prepare_data
 from esper_harness.tasks.data.readers import ImageOptions, is_text, refuse_other_formats
-from esper_harness.tasks.settings import ZOO, Experiment
+from esper_harness.tasks.settings import STREAM, ZOO, Experiment
 from esper_harness.tasks.task import Task
 from esper_harness.tasks.zoo.drawing import zoo_from_flags
 
@@ -80,8 +80,12 @@ def task_from_flags(args: Experiment) -> Task:
 
 def preset_task(args: Experiment) -> BuiltInTask:
     """It decodes the data, and tries the host out."""
+    if args.env_id == STREAM:
+        raise UserError(
+            "--env-id stream is for the PPO scripts and heuristic_baseline.py: it has tensors, and no states"
+        )
     if args.env_id not in PRESETS:
-        known = ", ".join([ZOO, *PRESETS])
+        known = ", ".join([STREAM, ZOO, *PRESETS])
         raise UserError(f"--env-id: there is no environment {args.env_id!r}. Choose from: {known}")
     name = environment_name(args)
     flags = args.training

@@ -2,15 +2,19 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import (
+    TYPE_CHECKING,
     Annotated,
     Any,
     ClassVar,
     Literal,
+    Optional,
     TypeVar,
+    Union,
     get_args,
     get_type_hints,
 )
@@ -24,8 +28,12 @@ from esper_harness.tasks.task import Task
 
 T = TypeVar("T")
 MAX_STEPS_AT_ONCE = 10**6  # whose states are all held in memory
-ZOO = "zoo"
-ZOO_COMPUTE_RENT = 2.0
+ZOO, STREAM = "zoo", "stream"
+USUAL_TIMESTEPS = MappingProxyType({STREAM: 196_608, "shapes": 7680, ZOO: 4608})
+if TYPE_CHECKING:
+    ByEnv = Union[T, Any]  # noqa: UP007
+else:
+    ByEnv = Optional  # None until `resolve`
 
 
 def between(low: int, high: int) -> Range:
@@ -97,7 +105,7 @@ class Evaluation:
     """The learning curve and the final evaluation, both against the never-grown twins."""
 
     eval_episodes: Annotated[int, between(0, 10**6)] | None = None
-    """evaluation tasks; 0 skips the evaluation. None is 200 in the small environments, 1 on your own data and host"""
+    """evaluation tasks; 0 skips the evaluation. None is 1,024 on the stream, 200 on shapes and the zoo"""
     eval_seed: Natural = 0
     """chooses the evaluation tasks"""
     eval_split: Literal["test", "tuning"] = "test"
@@ -107,9 +115,9 @@ class Evaluation:
     eval_every: Natural | None = None
     """updates between two points of the learning curve, eval/score; 0 turns it off. None gives up to eight points"""
 
-    def count(self, task: Task) -> int:
+    def count(self, usual: int) -> int:
         """Of the final evaluation's tasks."""
-        return task.eval_episodes if self.eval_episodes is None else self.eval_episodes
+        return usual if self.eval_episodes is None else self.eval_episodes
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,7 +159,7 @@ class Experiment:
     rent: NotNegative = 2.0
     """points that each doubling of the parameters costs"""
     compute_rent: NotNegative | None = None
-    """points that each doubling of the training FLOPs costs; None is 2 in the zoo, and 0 elsewhere"""
+    """points that each doubling of the training FLOPs costs; None is 2 on the stream and the zoo, and 0 elsewhere"""
     seed: Natural = 1
     """seeds the controller and its training tasks"""
     exp_name: str | None = None
@@ -184,17 +192,17 @@ class Experiment:
         """Override it to train a task of your own, instead of the one that the flags name."""
         return None
 
-    def env_defaults(self) -> Mapping[str, Any]:
-        """Override it to give the command line other defaults for a built-in environment, by the flags' names."""
-        return {}
-
     def make_prices(self) -> Prices:
         """Override it to score by a cost of your own."""
-        usual = ZOO_COMPUTE_RENT if self.env_id == ZOO else 0.0
+        usual = 2.0 if self.env_id in (ZOO, STREAM) else 0.0
         return Prices(self.rent, usual if self.compute_rent is None else self.compute_rent)
+
+    def resolve(self, own: str = "") -> None:
+        """Fill in the fields that depend on the environment."""
 
     def check(self) -> None:
         """Refuse impossible flags. A script extends this for its own."""
+        self.resolve()
         check_numbers(self)
         self.machine.check()
         if self.resume == "auto" and self.run_dir is None:
@@ -213,6 +221,47 @@ class Experiment:
         check_writable("the cache, which ESPER_CACHE can move", cache_folder() / "twins" / "twin.json")
         check_writable("--export", self.export)
         check_writable("--run-dir", self.run_dir and self.run_dir / "args.json")
+
+
+@dataclass(slots=True)
+class StreamOrTask(Experiment):
+    """The flags of a script that can also play the stream."""
+
+    env_id: ByEnv[str] = None
+    """stream, zoo, shapes, fashion-mnist, cifar10, cifar10-deep, cifar10-blind, text or text-large. None is the stream;
+    or shapes, if the command names what the stream lacks, such as --host or --data"""
+    num_envs: ByEnv[Annotated[int, between(1, 4096)]] = None
+    """episodes that run side by side; None is 128 on the stream, and 24 elsewhere"""
+    total_timesteps: ByEnv[Count] = None
+    """steps to train for, or to draw a baseline's line for. An episode takes --epochs. None suits the environment"""
+
+    def beyond_the_stream(self) -> Iterator[str]:
+        """What the flags name that the stream lacks. A script extends this for its own."""
+        usual = flatten(Experiment())
+        ours = flatten(self)
+        names = ("data", "host", "slots", "export", "controls", "checkpoint_seeds", *flatten(HostTraining()))
+        yield from (flag(name) for name in (*names, *flatten(Lifecycle())) if ours[name] != usual[name])
+        if self.num_workers:
+            yield "--num-workers"
+        if self.make_task() is not None:
+            yield "a task of your own"
+        if type(self.make_prices()) is not Prices:
+            yield "prices of your own"
+
+    def resolve(self, own: str = "") -> None:
+        """`own` names anything else that the script brings, and the stream lacks."""
+        if self.env_id in (None, STREAM):
+            lacking = own or next(self.beyond_the_stream(), "")
+            if lacking and self.env_id == STREAM:
+                raise UserError(
+                    f"--env-id stream cannot take {lacking}. That is for another environment, such as shapes"
+                )
+            self.env_id = "shapes" if lacking else STREAM
+        if self.num_envs is None:
+            self.num_envs = 128 if self.env_id == STREAM else 24
+        if self.total_timesteps is None:
+            is_built_in = not (self.host or (self.data and self.env_id == "shapes") or self.make_task())
+            self.total_timesteps = USUAL_TIMESTEPS.get(self.env_id, 30_720) if is_built_in else 30_720
 
 
 def check_writable(name: str, file: Path | None) -> None:

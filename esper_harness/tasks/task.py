@@ -120,6 +120,10 @@ class Task:
     def suit_seeds(self, seeds: SeedSet) -> None:
         """Give up the rules and the rate that were chosen for other seeds than these."""
 
+    def base(self) -> str | None:
+        """Names a pretrained host that other instances share. Intervals allow for that."""
+        return None
+
     def data_summary(self) -> list[str]:
         """Lines that a run begins with, for the user to check."""
         return []

@@ -30,7 +30,25 @@ def test_intervals_are_paired_and_count_the_spread_between_seeds():
     tasks = np.random.default_rng(0).normal(0, 10, 400)
     assert estimate(tasks).high - estimate(tasks).mean == pytest.approx(1.96 * tasks.std() / 20, rel=0.1)
     assert estimate(tasks + 1, tasks) == pytest.approx((1, 1, 1))
-    assert estimate([tasks + 3, tasks - 1], tasks) == pytest.approx((1, -1, 3))
+    assert estimate([tasks + 3, tasks - 1], tasks) == pytest.approx((1, 1 - 2 * 12.706, 1 + 2 * 12.706), rel=0.01)
+
+
+@pytest.mark.parametrize("seed_spread", [0.0, 0.1, 0.3, 3.0])
+def test_two_equal_scripts_with_three_seeds_are_seldom_called_different(seed_spread):
+    rng = np.random.default_rng(0)
+
+    def differs():
+        luck = rng.normal(0, 5, 200)
+        found = estimate(*(luck + rng.normal(0, seed_spread, (3, 1)) + rng.normal(0, 2, (3, 200)) for _ in range(2)))
+        return not found.low <= 0 <= found.high
+
+    assert sum(differs() for _ in range(1000)) <= 60
+
+
+def test_tasks_that_share_a_host_count_as_one():
+    hosts = np.random.default_rng(0).normal(0, 1, 10)
+    shared = estimate(hosts.repeat(20), shared=[f"host {number}" for number in np.arange(10).repeat(20)])
+    assert shared == pytest.approx(estimate(hosts))
 
 
 def test_an_older_checkpoint_migrates_and_a_newer_one_is_refused(monkeypatch):

@@ -50,7 +50,7 @@ def test_every_numeric_flag_refuses_negative_non_finite_and_senseless_zero_value
     for name, is_tuple in found.items():
         for value in (-1, float("nan"), float("inf"), *([] if name in MAY_BE_ZERO else [0])):
             with pytest.raises(UserError, match=f"({flag(name)}|{name}) must be"):
-                unflatten(script.Args(), {name: [1, 1, 1, value] if is_tuple else value}).check()
+                unflatten(script.Args(env_id="shapes"), {name: [1, 1, 1, value] if is_tuple else value}).check()
 
 
 @pytest.mark.parametrize(
@@ -130,31 +130,16 @@ def test_help_opens_with_the_problem_and_explains_every_flag(capsys, kind):
     assert text.count("(default:") == len(flags) == len(set(flags)) <= 70
 
 
-@dataclass(slots=True)
-class Slower(ppo.Args):
-    learning_rate: float = 1e-5
-
-
-def test_an_environments_defaults_apply_on_the_command_line_to_flags_that_nobody_set(capsys):
-    args = parse(ppo.Args, words("--env-id zoo --learning-rate=0.002 --critic"))
-    assert (args.init_from, args.ent_coef, args.learning_rate, args.critic) == ("zoo-clone", 0, 0.002, True)
-    printed = capsys.readouterr().out
-    assert printed.startswith("Defaults for zoo: --init-from zoo-clone") and "critic" not in printed
-    assert parse(ppo.Args, words("--env-id zoo --init-from None")).init_from is None
-    assert parse(Slower, words("--env-id zoo")).learning_rate == 1e-5
-    assert parse(ppo.Args, []).total_timesteps < ppo.Args().total_timesteps == 30_720
-    for flags in ("--env-id cifar10", "--host a.py:b", "--data images", "--env-id zoo --eval-only general"):
-        assert parse(ppo.Args, words(flags)).total_timesteps == 30_720
-
-
-@pytest.mark.parametrize("flags", ["--group-size 1", "--hidden-size 16", "--ent-target 0.5"])
-def test_a_command_that_cannot_go_with_an_environments_defaults_runs_without_them_and_says_so(capsys, flags):
-    args = parse(ppo.Args, words("--env-id zoo", flags))
+@pytest.mark.parametrize("env_id", ["stream", "shapes", "zoo"])
+def test_what_args_says_is_what_runs_but_for_a_few_fields_that_leave_it_open(env_id):
+    args = parse(ppo.Args, ["--env-id", env_id])
     args.check()
-    assert args.init_from is None and "The defaults for zoo are not used" in capsys.readouterr().out
+    changed = {name for name, value in flatten(ppo.Args()).items() if flatten(args)[name] != value}
+    assert changed == {"env_id", "num_envs", "total_timesteps", "group_size", "init_from"}
+    assert args.init_from == ("zoo-clone" if env_id == "zoo" else None)
 
 
 def test_a_resumed_run_keeps_its_own_settings():
     saved = read_record(SAMPLES / "v1/run")["args"]
     resumed = flatten(parse(ppo.Args, words("--resume", SAMPLES / "v1/run")))
-    assert all(resumed[name] == saved[name] for name in ppo.ENV_DEFAULTS["shapes"] if name in saved)
+    assert all(resumed[name] == saved[name] for name in ("learning_rate", "num_envs", "total_timesteps", "clip_coef"))

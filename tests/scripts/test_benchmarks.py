@@ -39,7 +39,7 @@ def test_the_tables_in_the_docs_are_the_stored_results(results):
             expected |= results.tables(name, study.reference, list(csv.DictReader(file.read_text().splitlines())))
     shown = [pair for page in PAGES for pair in re.findall(r"(?s)<!-- (\w+) -->\n(.*?)<!-- end -->", page.read_text())]
     zoo = ["zoo", "zoo_starts", "zoo_peers_controls", "zoo_fashion", "zoo_cifar10"]
-    assert [name for name, _ in shown] == [*zoo, "headline", "headline_controls"]
+    assert [name for name, _ in shown] == ["stream", *zoo, "headline", "headline_controls"]
     assert all(table == expected[name] for name, table in shown)
 
 

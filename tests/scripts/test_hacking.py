@@ -31,6 +31,7 @@ from helpers import (
     words,
 )
 
+import compare_runs
 import ppo_lstm_factored as ppo
 from esper_core import BLUEPRINTS, Branch, Rules, UserError
 from esper_harness.base.checkpoint import load_checkpoint
@@ -81,36 +82,34 @@ def test_a_copy_of_the_script_changes_reward_observation_blueprints_and_network_
     assert "Swish" in Path("run/mine.py").read_text()
 
 
-def edited_as_the_manual_says(diff):
-    source = (ROOT / "ppo_lstm_factored.py").read_text()
+def edit_as_the_manual_says(file, diff):
+    source = Path(file).read_text()
     for change in diff.split("@@\n"):
-        old, new = ("".join(line[1:] for line in change.splitlines(True) if line[0] == sign) for sign in "-+")
+        old, new = ("".join(line[1:] for line in change.splitlines(True) if line[0] in sign) for sign in ("- ", "+ "))
         assert source.count(old) == 1, old
         source = source.replace(old, new)
-    return source
+    Path(file).write_text(source)
 
 
-@pytest.mark.filterwarnings("ignore:starting from")
-def test_the_manuals_walk_edits_two_copies_that_start_alike_and_compares_them(brief_zoo, monkeypatch, capsys):
+def test_the_manuals_walk_edits_copies_and_compares_them_with_the_original(capsys):
     walk = (ROOT / "docs/hacking.md").read_text().split("\n## ")[1]
     copying, running = (block.splitlines() for block in re.findall(r"```sh\n(.*?)```", walk, re.DOTALL))
-    for command, diff in zip(copying, re.findall(r"```diff\n(.*?)```", walk, re.DOTALL), strict=True):
-        Path(command.split()[-1]).write_text(edited_as_the_manual_says(diff))
-    monkeypatch.setattr("esper_harness.runs.learning_curve.MOST_TASKS", 3)
-    small = "--epochs 4 --num-envs 4 --total-timesteps 16 --eval-episodes 2 --num-workers 0 --no-cuda"
-    for command in running:
-        _, script, *flags = command.replace("runs/zoo__*", " ".join(map(str, Path().glob("runs/zoo__*")))).split()
-        monkeypatch.setattr(sys, "argv", [script, *flags, *small.split() * ("--env-id" in flags)])
-        runpy.run_path(script if Path(script).exists() else str(ROOT / script), run_name="__main__")
+    shutil.copy(ROOT / "ppo_lstm_factored.py", ".")
+    for _, original, copy in map(str.split, copying):
+        shutil.copy(ROOT / original, copy)
+    for file, diff in re.findall(r"```diff\n# (\S+)\n(.*?)```", walk, re.DOTALL):
+        edit_as_the_manual_says(file, diff)
+    small = " --epochs 4 --num-envs 8 --total-timesteps 32 --eval-episodes 8 --eval-every 0 --no-cuda"
+    compare_runs.main(compare_runs.Args(tuple(script + small for script in running[0].split()[2:6]), (1,), "ppo_lstm"))
 
-    folders = {read_record(folder)["script"]: folder for folder in Path("runs").iterdir()}
-    assert len({curve(folder, "eval/score")[0] for folder in folders.values()}) == 1
-    assert load_checkpoint(folders["feature"])["features"][0][-1] == "training_loss_fall"
-    assert load_checkpoint(folders["gru"])["agent"]["lstm.0.weight_ih"].shape == (3 * 64, 64)
+    folders = {read_record(file.parent)["script"]: file.parent for file in Path("runs").glob("*/*/args.json")}
+    agents = {script: load_checkpoint(folder)["agent"] for script, folder in folders.items()}
+    assert agents["gru"]["lstm.0.weight_ih"].shape == (3 * 64, 64) and len(agents["reset"]["op_head.bias"]) == 5
+    assert "accuracy" not in load_checkpoint(folders["blind"])["features"][0]
     printed = capsys.readouterr().out
-    assert "How gru differs from ppo_lstm_factored" in printed and "+ x = cell(x, h)" in printed
-    judged = {row["group"] for row in rows(".", "comparison.csv") if row["verdict"]}
-    assert judged == {"feature", "gru"} and Path("comparison.png").exists()
+    assert "+ x = cell(x, h)" in printed and "in environment.py:" in printed
+    assert {row["group"] for row in rows(".", "comparison.csv") if row["verdict"]} == {"blind", "gru", "reset"}
+    assert events(next(Path("runs").glob("*/comparison"))).Tags()["images"] == ["comparison"]
 
 
 def example(name, monkeypatch, *flags):
@@ -119,12 +118,12 @@ def example(name, monkeypatch, *flags):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
 
-def test_the_own_loop_example_grows_with_five_added_lines(monkeypatch, capsys):
+def test_the_own_loop_example_grows_with_four_added_lines(monkeypatch, capsys):
     example("own_loop.py", monkeypatch)
     last = capsys.readouterr().out.splitlines()[-1]
-    assert last.startswith("epoch 16") and "cnn." in last
+    assert last.startswith("epoch 16") and "identity." in last
     source = (ROOT / "examples/own_loop.py").read_text().splitlines()
-    assert sum("grower" in line.lower() or "load_controller" in line for line in source) == 5
+    assert sum("grower" in line.lower() for line in source) == 4
 
 
 def test_the_blueprint_example_extends_a_pretrained_controller(monkeypatch):

@@ -101,6 +101,9 @@ class ZooTask(Task):
     def kind(self, number: int) -> str:
         return f"{self.family}/{self.start}"
 
+    def base(self) -> str:
+        return "" if self.start == "scratch" else f"{self.family}/{self.problem.world}"
+
     def build_host(self, number: int) -> nn.Module:
         host = hosts.build(self.plan)
         if self.start == "scratch":
