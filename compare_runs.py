@@ -115,6 +115,9 @@ def mismatch(first: Result, other: Result) -> str:
         return ", ".join(f"{name} ({ours.get(name)} and {theirs.get(name)})" for name in names)
     if other.rows and [row["task"] for row in first.rows] != [row["task"] for row in other.rows]:
         return "--eval-seed, --eval-split or --eval-episodes"
+    is_edited = first.code.get("environment.py") != other.code.get("environment.py")
+    if other.rows and is_edited and not np.allclose(*(column([it], "twin_accuracy") for it in (first, other))):
+        return "their twins, so an edit of the stream has changed the problem"
     return ""
 
 

@@ -368,7 +368,7 @@ def collect(args: Args, agent: Agent, envs: VectorEnv, rollout: Rollout, noise: 
         now = Obs(*(x[t, None] for x in rollout.obs)), rollout.memory, rollout.start[None]
         with machine.autocast():
             out = agent(*now, noise=noise[t, None])
-            note_odds(envs, agent, *now, out.actions)
+            note_odds(envs, agent, *now, out.actions)  # for growth.jsonl, outside the stream
         rollout.starts[t] = rollout.start
         rollout.actions[t] = out.actions[0]
         rollout.memory = out.memory
@@ -522,6 +522,8 @@ def main(
     args: Args, blueprints: Blueprints | None = None, reward: Reward | None = None, script: str = __file__
 ) -> None:
     """A caller with its own blueprints or reward passes its `__file__`, so that its runs are named and kept apart."""
+    # `Stream` is the default problem. The others train real modules: they take `blueprints` and `reward`, and
+    # `observe` turns their states into named features.
     train_and_evaluate(args, script, Agent, train, observe, blueprints, reward, Stream)
 
 

@@ -219,6 +219,7 @@ class Recall:
 def train_on(make_envs=Recall, *flags, updates=2, folder="run", script=ppo):
     """`train` for this many updates of 16 environments and 8 steps."""
     defaults = f"--no-cuda --num-envs 16 --num-steps 8 --group-size 1 --hidden-size 16 --run-dir {folder}"
+    defaults += " --learning-rate 2e-3 --num-minibatches 2 --update-epochs 6 --clip-coef 0.4 --ent-coef 0.04"
     args = parse(script.Args, words(defaults, f"--total-timesteps {128 * updates}", *flags))
     with Run(args, script.__file__) as logs:
         return script.train(args, make_envs(args.num_envs), logs)

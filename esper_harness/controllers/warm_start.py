@@ -23,6 +23,7 @@ FEATURE_AXES = MappingProxyType(
         "blend_head.weight": (1, 2, (OPTIONS,)),
     }
 )
+OP_ROWS = ("op_head.weight", "op_head.bias", "slot_head.2.weight", "slot_head.2.bias")  # one for each op
 Feature = tuple[int, str]  # its part and its name
 
 
@@ -52,6 +53,9 @@ def fitted_weights(agent: Any, checkpoint: Checkpoint, weights: dict[str, Tensor
             weights[name] = rearranged(weights[name], axis, start, *(features_in(layout, parts) for layout in layouts))
 
     own = agent.state_dict()
+    for name in (name for name in OP_ROWS if name in own and name in weights):
+        if own[name].shape[1:] == weights[name].shape[1:]:  # a new op begins as it would in a new agent
+            weights[name] = torch.cat([weights[name], own[name][len(weights[name]) :].cpu()])
     anew = {module_of(name) for name in own if name not in weights or weights[name].shape != own[name].shape}
     old, new = (set(features_in(layout, (SCALARS, SLOTS, OPTIONS))) for layout in layouts)
     changes = {

@@ -375,7 +375,8 @@ class Stream:
         accuracy, loss = self.train(STEPS_PER_EPOCH)
         params, flops = size_and_flops(hosts, hosts.blueprint)
         costs = self.rent(hosts.blueprint), params, flops * STEPS_PER_EPOCH * BATCH_SIZE
-        self.log.append(Epoch(accuracy, loss, *costs, self.has_shifted, actions, hosts.blueprint, hosts.fossil))
+        seeds = hosts.blueprint.clone(), hosts.fossil.clone()
+        self.log.append(Epoch(accuracy, loss, *costs, self.has_shifted, actions, *seeds))
         hosts.age = hosts.age + (hosts.blueprint >= 0)
         if not self.done:
             self.shift(self.shift_chance)

@@ -13,7 +13,7 @@ from esper_core import BLENDS, Action, Op, SeedSlot, Stage, State, Usage, UserEr
 from esper_harness.growth.centring import centre_seeds, cut_down
 from esper_harness.growth.describing import Describer
 from esper_harness.growth.flops import FlopMeter
-from esper_harness.growth.governor import Governor, looks_wrong
+from esper_harness.growth.governor import UNUSUAL, Governor, is_far_above, looks_wrong
 from esper_harness.growth.grown_model import GrownModel, contribution_of
 from esper_harness.growth.host_calls import is_mostly_frozen, muting
 from esper_harness.growth.measuring import Measurement, Measurer, SlotMeasurement
@@ -315,7 +315,11 @@ class Growth:
         if not (governor.active and governor.is_unusual(seen.loss)):
             return seen
         if governor.has_blown_up(self.measurer.pool, is_last):
-            return self.roll_back("loss spike", governor.note_blow_up(self.measurer.pool), again)
+            with governor.trying_the_snapshot():
+                earlier = self.measure()
+            if is_far_above(seen.loss, earlier.loss, UNUSUAL):
+                return self.roll_back("loss spike", governor.note_blow_up(self.measurer.pool), again)
+            governor.take_for_new_data()
         if governor.met_a_wild_batch(self.measurer.pool):
             ruined = governor.running_statistics()
             governor.set_statistics(governor.statistics[0])

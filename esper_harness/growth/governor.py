@@ -6,7 +6,8 @@ by itself, since overfitting and a new task do that too. It only bears a blow-up
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from esper_core import SeedSlot, Stage
 from esper_harness.growth.grown_model import GrownModel
-from esper_harness.growth.host_calls import own_modules
+from esper_harness.growth.host_calls import muting, own_modules
 
 HISTORY = 5  # epochs of validation losses
 LAST_PASSES = 3  # their median is the training loss at an epoch's end
@@ -115,6 +116,12 @@ class Governor:
         _, last, highest = self.loss_levels(pool)
         return f"the training loss rose to {last:.4g}, from at most {highest:.4g}"
 
+    def take_for_new_data(self) -> None:
+        """The last good weights do no better, so this loss is one that a good model may have."""
+        self.excess = 0.0
+        if self.losses:
+            self.highest_loss = self.first_and_last_loss()[1]
+
     def met_a_wild_batch(self, pool: Pool) -> bool:
         """Whether a single pass has moved the running statistics about as far as they have gone."""
         if not self.statistics:
@@ -181,18 +188,34 @@ class Governor:
             if name not in self.snapshot:
                 self.snapshot[name] = tensor.detach().to("cpu", copy=True)
 
+    @contextmanager
+    def trying_the_snapshot(self) -> Iterator[None]:
+        """For a while the model has the last good weights, and runs without the seeds that have come since."""
+        present = {name: x.detach().to("cpu", copy=True) for name, x in self.guarded().items()}
+        try:
+            self.put_in(self.snapshot)
+            with muting(slot for slot in self.model.slots if not self.has_in_snapshot(slot)):
+                yield
+        finally:
+            self.put_in(present)
+
+    def has_in_snapshot(self, slot: SeedSlot) -> bool:
+        return any(name.startswith(f"{slot.site.path}.") for name in self.snapshot)
+
+    def put_in(self, weights: dict[str, Tensor]) -> None:
+        for name, tensor in self.guarded().items():
+            if name in weights and weights[name].shape == tensor.shape:  # a cache may have grown since
+                self.overwrite(tensor, weights[name])
+
     def roll_back(self, cause: str, optimizers: list[torch.optim.Optimizer], again: bool) -> None:
         """`again` says that the epoch before was rolled back too."""
         for slot in self.model.slots:
-            is_in_snapshot = any(name.startswith(f"{slot.site.path}.") for name in self.snapshot)
-            if slot.seed is not None and not (slot.state.stage == Stage.FOSSILIZED and is_in_snapshot):
+            if slot.seed is not None and not (slot.state.stage == Stage.FOSSILIZED and self.has_in_snapshot(slot)):
                 slot.cull(cause, "the governor rolled the epoch back, and this seed was not a fossil")
         self.restore_weights(optimizers)
 
     def restore_weights(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        for name, tensor in self.guarded().items():
-            if name in self.snapshot and self.snapshot[name].shape == tensor.shape:  # a cache may have grown since
-                self.overwrite(tensor, self.snapshot[name])
+        self.put_in(self.snapshot)
         for optimizer in optimizers:
             optimizer.state.clear()
         self.restart()

@@ -1,5 +1,6 @@
 """Run scripts with several seeds, side by side."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -16,7 +17,7 @@ from esper_harness.base.ranks import local_cores
 def is_command(text: str) -> bool:
     """A script, and perhaps flags. The copy in a run folder, which `runs/one/*` names too, is none."""
     script = re.match(r"\S+\.py(?=\s|$)", text)
-    return bool(script and not Path(text).is_dir() and not Path(script[0]).with_name("args.json").exists())
+    return bool(script and not os.path.isdir(text) and not Path(script[0]).with_name("args.json").exists())
 
 
 def run_all(commands: Sequence[str], seeds: Sequence[int], batch: Path) -> list[Path]:
@@ -32,22 +33,24 @@ def run_all(commands: Sequence[str], seeds: Sequence[int], batch: Path) -> list[
                 raise UserError(f"{script} has its own --seed, so it would run alike for each of --seeds")
             folder = batch / f"{number}_{Path(script).stem}__{seed}"
             jobs[folder] = [sys.executable, script, "--seed", str(seed), *flags, "--run-dir", str(folder)]
+    at_once = max(1, min(len(jobs), local_cores()))
+    sharing = os.environ | {"LOCAL_WORLD_SIZE": str(at_once)}  # so that their workers share the cores out
     failures: list[Exception] = []
 
     def run(folder: Path) -> None:
         if failures:
             return
         shown = None if folder == next(iter(jobs)) else subprocess.DEVNULL
-        done = subprocess.run(jobs[folder], stdout=shown, stderr=shown and subprocess.PIPE, text=True)
+        done = subprocess.run(jobs[folder], stdout=shown, stderr=shown and subprocess.PIPE, text=True, env=sharing)
         if done.returncode:
             kind = UserError if done.returncode == 2 else RunFailure
             failures.append(
                 kind(f"{shlex.join(jobs[folder][1:])} ended with status {done.returncode}\n{done.stderr or ''}")
             )
         else:
-            print(f"Finished {folder}", flush=True)
+            print(f"{done.stderr or ''}Finished {folder}", flush=True)
 
-    with ThreadPoolExecutor(local_cores()) as pool:
+    with ThreadPoolExecutor(at_once) as pool:
         list(pool.map(run, jobs))
     if failures:
         raise failures[0]

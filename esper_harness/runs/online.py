@@ -84,6 +84,10 @@ def train_and_evaluate(
     """`build` is the script's `Agent`. With --eval-only, a saved one takes the place of the training."""
     if reward and args.rewards != RewardConfig():
         raise UserError("this script has its own reward, so --reward-mode and its amounts would have no effect")
+    if stream is not Stream:
+        if args.env_id not in (None, STREAM):
+            raise UserError(f"this script has a Stream of its own, which --env-id {args.env_id} would leave unused")
+        args.env_id = STREAM
     own = {"a reward": reward, "blueprints": blueprints, "an observe": observe is not seed_sets.observe}
     args.resolve(next((f"{what} of your own" for what, given in own.items() if given), ""))
     args.check()

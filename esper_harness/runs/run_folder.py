@@ -20,6 +20,7 @@ from esper_harness.tasks.host_file import host_file
 from esper_harness.tasks.settings import Alerts, Evaluation, Experiment, flag, flatten
 
 FOLDER_VERSION = 4
+HARNESS = Path(__file__).parents[1]
 PACKAGES = ("torch", "torchvision", "numpy", "tyro", "tensorboard")
 # The shared flags that say where and how a run is carried out, and not what it finds.
 INCIDENTAL = (
@@ -115,7 +116,7 @@ def claim_folder(args: Experiment, script: Path, env_id: str) -> tuple[Path, Abs
 
 def write_record(folder: Path, args: Experiment, script: Path, environment: dict[str, Any], code: Path | None) -> None:
     settings = settings_of(args)
-    harness = digest(*(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))))[:8]
+    harness = digest(*(file.read_bytes() for file in sorted(HARNESS.rglob("*.py"))))[:8]
     inputs = [file for name in args.input_flags for file in settings.get(name, ())]
     recordings = {file: digest(Path(file).read_bytes()) for file in inputs}
     incidental = sorted({*INCIDENTAL, *args.incidental_flags})
@@ -126,6 +127,9 @@ def write_record(folder: Path, args: Experiment, script: Path, environment: dict
         harness = began_with
         if changed := [file for file, old in saved.get("recordings", {}).items() if recordings.get(file) != old]:
             raise UserError(f"--resume: the recording {changed[0]} is not what it was when {folder} began")
+        kept = folder / "environment.py"
+        if code and not code.is_relative_to(HARNESS) and kept.exists() and kept.read_bytes() != code.read_bytes():
+            raise UserError(f"--resume: {code} is not what it was when {folder} began; {kept} is")
         if saved["script"] != script.stem:
             print(f"warning: {saved['script']}.py began {folder}, and {script.name} continues it", file=sys.stderr)
         if (began_on := saved["environment"].pop("zoo_version", None)) != (today := environment.get("zoo_version")):

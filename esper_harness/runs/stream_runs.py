@@ -98,7 +98,8 @@ def lanes_of(blueprints: list[list[int]], fossils: list[list[bool]], names: Sequ
             if blueprint >= 0 and blueprint != before[0]:
                 lane += [[epoch, stage, names[blueprint]] for stage in ("germinated", "probationary")]
             elif (blueprint, fossil) != before:
-                lane.append([epoch, "fossilized" if fossil else "culled", names[before[0]]])
+                stage = "culled" if blueprint < 0 else "fossilized" if fossil else "probationary"
+                lane.append([epoch, stage, names[before[0]]])
     return lanes
 
 
@@ -141,7 +142,8 @@ def evaluate_on_stream(controller: StreamController, run: Run, stream: Stream, f
     tasks = [task_id(options.eval_split, options.eval_seed, number) for number in range(options.count(FINAL_TASKS))]
     played: list[tuple[Row, Row, Finished]] = []
     for mine in share_out(tasks, STACK):
-        played += gather(list(outcomes(Stack(stream, mine), controller)) if mine else [])
+        with run.profiling("episode"):
+            played += gather(list(outcomes(Stack(stream, mine), controller)) if mine else [])
         run.progress("evaluating", len(played), len(tasks), f"score {fmean(row['score'] for row, *_ in played):+.2f}")
     if run.writes and played:
         rows, timelines, summaries = map(list, zip(*played, strict=True))

@@ -24,6 +24,7 @@ from tyro.conf import Suppress
 from esper_core import NotNegative, Prices, Range, UserError
 from esper_harness.base.files import cache_folder
 from esper_harness.base.machine import Machine
+from esper_harness.base.ranks import rank
 from esper_harness.tasks.task import Task
 
 T = TypeVar("T")
@@ -202,8 +203,8 @@ class Experiment:
 
     def check(self) -> None:
         """Refuse impossible flags. A script extends this for its own."""
-        self.resolve()
         check_numbers(self)
+        self.resolve()
         self.machine.check()
         if self.resume == "auto" and self.run_dir is None:
             raise UserError("--resume auto needs --run-dir")
@@ -257,6 +258,8 @@ class StreamOrTask(Experiment):
                     f"--env-id stream cannot take {lacking}. That is for another environment, such as shapes"
                 )
             self.env_id = "shapes" if lacking else STREAM
+            if lacking and rank() == 0 and not (self.data or self.make_task()):
+                print(f"The environment is shapes, since the stream cannot take {lacking}.")
         if self.num_envs is None:
             self.num_envs = 128 if self.env_id == STREAM else 24
         if self.total_timesteps is None:

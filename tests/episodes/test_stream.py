@@ -7,10 +7,26 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, SAMPLES, curve, events, finish, parse, planting, rows, run, same, start_ranks, weights, words
+from helpers import (
+    ROOT,
+    SAMPLES,
+    curve,
+    events,
+    finish,
+    parse,
+    planting,
+    rows,
+    run,
+    same,
+    start,
+    start_ranks,
+    weights,
+    words,
+)
 from torch import nn
 
 import bc_factored as bc
+import compare_runs
 import heuristic_baseline as baselines
 import ppo_lstm_factored as ppo
 from esper_core import WAIT, Action, Op, UserError
@@ -211,8 +227,8 @@ def test_two_ranks_learn_what_one_does():
 @pytest.mark.parametrize("flags", ["--amp", "--amp --amp-dtype fp16", "--compile --compile-backend aot_eager"])
 def test_precision_and_compiling_hardly_change_a_plans_score(flags):
     for folder, more in (("plain", ""), ("other", flags)):
-        run(baselines, SMALL, f"--policy schedule --eval-episodes 24 --run-dir {folder}", more, tiny=False)
-    plain, other = (sum(float(row["accuracy"]) for row in rows(folder)) / 24 for folder in ("plain", "other"))
+        run(baselines, SMALL, f"--policy schedule --eval-episodes 128 --run-dir {folder}", more, tiny=False)
+    plain, other = (sum(float(row["accuracy"]) for row in rows(folder)) / 128 for folder in ("plain", "other"))
     assert other == pytest.approx(plain, abs=1.5)
 
 
@@ -265,3 +281,23 @@ def test_a_reward_of_ones_own_means_shapes_and_other_scripts_refuse_the_stream(r
     ppo.main(parse(ppo.Args, words(flags)), reward=lambda *step: {"one": 1.0})
     assert read_record(Path("run"))["environment"]["env_id"] == "shapes"
     assert "stream" in refused(bc, "--env-id stream --recording", SAMPLES / "v3/recording.jsonl.gz")
+
+
+def test_a_copy_of_the_stream_is_never_left_unused_paired_with_another_problem_or_changed_under_a_resume(refused):
+    source = (ROOT / "esper_harness/episodes/stream.py").read_text()
+    Path("own.py").write_text(source.replace("SEED_RATE = 48,", "SEED_RATE = 2,"))
+    script = (ROOT / "ppo_lstm_factored.py").read_text().replace("esper_harness.episodes.stream import", "own import")
+    Path("mine.py").write_text(script)
+    assert "cannot take --host-lr" in finish(start("mine.py --host-lr 1"), status=2)
+    finish(start("mine.py", SHORT, "--run-dir edited"))
+    run(ppo, SHORT, "--run-dir usual", tiny=False)
+    assert "their twins" in refused(compare_runs, "usual edited", tiny=False)
+    Path("own.py").write_text(source + "\n")
+    assert "own.py is not what it was" in finish(start("mine.py --resume edited"), status=2)
+
+
+def test_a_warm_start_keeps_the_usual_ops_beside_a_new_one():
+    spec = begun().spec
+    agent = ppo.Agent(replace(spec, op_prior=(*spec.op_prior, -7.0), heads_used=(*spec.heads_used, spec.heads_used[2])))
+    ppo.start_from(agent, "stream")
+    assert agent.op_head.bias.tolist() == [*weights("stream")["op_head.bias"].tolist(), -7.0]

@@ -86,6 +86,17 @@ def test_a_new_task_is_no_ruin(middle, x, y):
     assert grower.state.rollbacks == 0 and same(grower.detach().state_dict(), trained)
 
 
+@pytest.mark.parametrize("controller", [None, Everywhere("identity.mlp")])
+def test_a_jump_that_the_last_good_model_shares_is_new_data(controller):
+    host, validation = build(), [(X, X[:, :2])]
+    optimizer = torch.optim.SGD(host.parameters(), 1e-6)
+    grower = Grower(host, optimizer, validation, 6, controller, seed_lr=1e-5)
+    for scale in (1, 1, 100, 100, 100, 100):
+        validation[0] = X, scale * X[:, :2]
+        train(grower, optimizer, lambda: F.mse_loss(host(X), validation[0][1]), 8)
+        assert grower.end_epoch().rollbacks == 0
+
+
 def test_data_whose_loss_stays_far_higher_is_rolled_back_only_once():
     host = build()
     optimizer = torch.optim.SGD(host.parameters(), 1e-3)

@@ -26,7 +26,7 @@ def test_waiting_reproduces_the_twin_and_every_control():
     run(baselines, "--policy none --controls --eval-episodes 4 --run-dir run")
     assert {value for row in numbers("run") for name, value in row.items() if name in SCORES} == {0}
     assert numbers("run")[0].keys() >= SCORES
-    assert [point.step for point in events("run").Scalars("charts/validation_score")] == [0, 30_720]
+    assert [point.step for point in events("run").Scalars("charts/validation_score")] == [0, 7680]
 
 
 def test_the_score_rent_and_flops_match_hand_computed_values(whole_shapes):

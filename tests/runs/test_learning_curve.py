@@ -48,7 +48,7 @@ def test_its_ends_are_the_levels_of_the_first_and_the_last_controller_and_the_tw
     first, *_, last = curve("trained", "eval/score")
     assert first != last
     assert points("first") == [(0, first), (32, first)] and points("last") == [(0, last), (32, last)]
-    assert points("twin") == [(0, 0), (30_720, 0)]
+    assert points("twin") == [(0, 0), (7680, 0)]
 
 
 def test_it_has_tuning_tasks_of_its_own_and_plays_none_again_that_would_go_as_before(monkeypatch):
@@ -81,7 +81,7 @@ def test_it_survives_a_resume(monkeypatch, refused):
 def test_by_default_it_has_up_to_eight_points_within_its_share_of_the_episodes(monkeypatch, updates, count):
     monkeypatch.setattr(learning_curve, "MOST_TASKS", 12)
     fake_run = SimpleNamespace(args=ppo.Args(), curve_point=None)
-    pool = SimpleNamespace(setup=SimpleNamespace(task=SimpleNamespace(eval_episodes=200)))
+    pool = SimpleNamespace(tasks=range(12), final_tasks=200)
     steps = []
     for update in range(updates + 1):
         fake_run.step = 384 * update

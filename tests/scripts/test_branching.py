@@ -250,6 +250,6 @@ def test_a_resumed_run_ends_with_the_same_controller_and_ppo_starts_from_it(monk
     last.unlink()
     run(branching, flags, "--run-dir cut", tiny=False)
     assert earlier and last.exists() and same(weights("cut"), weights("whole"))
-    still = "--group-size 3 --total-timesteps 24 --learning-rate 1e-30"
+    still = "--group-size 3 --num-minibatches 2 --total-timesteps 24 --learning-rate 1e-30"
     run(ppo, small, still, "--init-from whole --run-dir ppo", tiny=False)
     assert torch.equal(weights("ppo")["slot_encoder.0.weight"], weights("whole")["slot_encoder.0.weight"])

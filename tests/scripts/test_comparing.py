@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -93,3 +94,12 @@ def test_the_seeds_and_tasks_that_are_asked_for_show_the_difference_about_four_t
     seeds, tasks = needed_to_settle(ours - ours.mean() + 1, theirs - theirs.mean())
     differences = np.array([1 + np.subtract(*draw(seeds, tasks)).mean() for _ in range(400)])
     assert (differences > 1.96 * differences.std()).mean() == pytest.approx(0.8, abs=0.08)
+
+
+def test_runs_from_an_edited_harness_are_not_pooled():
+    for seed in (1, 2):
+        run(baselines, f"--policy none --seed {seed} --run-dir {seed}")
+    record = json.loads(Path("2/args.json").read_text())
+    Path("2/args.json").write_text(json.dumps(record | {"harness": "edited"}))
+    run(compare_runs, "1 2", tiny=False)
+    assert [row["seeds"] for row in rows(".", "comparison.csv") if row["kind"] == "all"] == ["1", "1"]

@@ -230,4 +230,4 @@ def test_installed_from_a_wheel_it_trains_and_finds_the_pretrained_controllers()
     flags = "--total-timesteps 16 --init-from fashion-mnist --run-dir run --eval-episodes 0"
     finish(start("-S -m ppo_lstm_factored", TINY, flags, env=path, cold=True))
     assert json.loads(Path("run/args.json").read_text())["script"] == "ppo_lstm_factored"
-    assert {file.stem for file in Path("site").rglob("*.pt")} == {"shapes", "fashion-mnist", "general", "zoo-clone"}
+    assert {file.stem for file in Path("site").rglob("*.pt")} == {file.stem for file in ROOT.glob("pretrained/*.pt")}

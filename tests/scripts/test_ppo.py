@@ -297,8 +297,9 @@ def test_repeated_non_finite_updates_stop_the_run_with_the_last_good_checkpoint(
     assert all(x.isfinite().all() for x in weights("run").values())
 
 
-def test_rarity_favours_the_seldom_chosen_sums_to_zero_and_leaves_other_steps_alone():
-    chosen, in_use = torch.tensor([[0, 0, 0, 1, 0]]), torch.tensor([[1.0, 1, 1, 1, 0]])
-    gap = math.log(4 / 2)
-    assert ppo.rarity(chosen, in_use, 3)[0].tolist() == pytest.approx([-gap / 4] * 3 + [3 * gap / 4, 0], abs=1e-6)
-    assert not ppo.rarity(chosen, 0 * in_use, 3).any()
+def test_what_a_group_shares_does_not_reach_the_critic(monkeypatch):
+    targets, real = [], ppo.Targets
+    monkeypatch.setattr(ppo, "Targets", lambda *parts: targets.append(real(*parts)) or targets[-1])
+    train_on(functools.partial(Recall, pay=lambda reward, _: reward + 100), "--group-size 4", updates=1)
+    moves = (targets[0].returns - targets[0].value).unflatten(1, (-1, 4))
+    assert moves.mean(2).abs().max() < 1e-3 < moves.abs().max()

@@ -150,7 +150,7 @@ def test_a_twin_that_is_better_is_exported_instead_and_the_verdict_is_plain(own,
     run(baselines, own, host("Encoder"), flags, "--export model.pt2 --run-dir run")
     printed, (row,) = capsys.readouterr().out, rows("run")
     assert "Exported the never-grown twin" in printed and "not run: this host cannot be widened" in printed
-    assert printed.splitlines()[-1].startswith("Verdict: growth did harm") and "One task has no interval" in printed
+    assert printed.splitlines()[-1].startswith("Verdict: one task cannot tell")
     assert "% more training FLOPs" in printed.splitlines()[-1]
     (scored,) = score_exports("model.pt2")
     assert scored == pytest.approx(float(row["twin_accuracy"])) and row["twin_accuracy"] != row["accuracy"]
@@ -160,10 +160,11 @@ def test_a_twin_that_is_better_is_exported_instead_and_the_verdict_is_plain(own,
     ("gains", "validation_gain", "changes", "words"),
     [
         ([0], 0, {"plan": "", "final_params": 10}, "nothing was planted"),
-        ([2, 3], 1, {}, "growth helped"),
+        ([2, 3, 2, 3], 1, {}, "growth helped"),
+        ([17], 1, {}, "one task cannot tell"),
         ([-2, 3], 1, {}, "no clear difference"),
         ([2], 1, {"final_params": 10}, "every seed was removed"),
-        ([17], -2.5, {}, "no clear difference"),
+        ([17, 17.1], -2.5, {}, "no clear difference"),
         ([-3], 2.5, {}, "On validation data the difference is +2.50"),
     ],
 )

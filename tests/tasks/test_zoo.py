@@ -17,8 +17,10 @@ import ppo_lstm_factored as ppo
 from esper_core import WAIT, Op
 from esper_harness.controllers.encoding import encode, growth_spec
 from esper_harness.controllers.saved_agents import Normalizer
+from esper_harness.episodes.pool import Pool
 from esper_harness.growth import IDENTITY_BLUEPRINTS, observe, with_onward_offers
 from esper_harness.growth.describing import bend
+from esper_harness.runs.learning_curve import curve_tasks
 from esper_harness.runs.prepare import prepare
 from esper_harness.runs.recording import read_recording
 from esper_harness.runs.tuning.recipes import Option, beliefs
@@ -346,3 +348,11 @@ def test_the_general_controller_brings_its_seeds_to_other_hosts():
 
 def test_seeds_that_are_planted_together_let_episodes_share_their_training():
     assert setup(blueprints=TOGETHER).can_fork
+
+
+def test_the_learning_curve_has_every_family_and_start_and_tasks_name_the_hosts_that_they_share():
+    pool = Pool(setup(), 1, 0)
+    parts = {part for task in curve_tasks(pool) for part in pool.kind(task).split("/")}
+    assert parts == {part for kind in ZOO_KINDS for part in kind.split("/")} and len(curve_tasks(pool)) == 12
+    bases = [pool.setup.task.variant(task).base() for task in tasks("test", 600)]
+    assert 40 < len(set(bases) - {""}) <= 54 and 250 < bases.count("") < 350
