@@ -4,6 +4,8 @@ python benchmarks/shifting_cnn.py
 """
 
 import copy
+import gc
+import itertools
 import math
 import runpy
 from dataclasses import dataclass
@@ -20,7 +22,7 @@ from esper_harness.growth import SEED_SETS
 from esper_harness.growth.stream_seeds import rent_at
 from esper_harness.runs import cli
 
-WHOLE_MODEL_RATES = (3e-4, 1e-3, 3e-3, 1e-2)
+ADAMS = tuple(itertools.product((3e-4, 1e-3, 3e-3, 1e-2), ((0.9, 0.999), (0.6, 0.9))))  # rates and betas
 TUNING_EPISODES, FIRST_TUNING_EPISODE = 24, 10**5
 
 
@@ -48,26 +50,28 @@ def main(args: Args) -> None:
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples/shifting_data.py"))
     training, test = (example["fashion"](args.root, train) for train in (True, False))
     frozen = example["pretrained_cnn"](*training)
+    gc.freeze()  # or each of thousands of growers searches all objects for moving averages
 
-    def play(controller: Any, lr: float = 0.0, tuning: bool = False) -> list[tuple[float, float, State]]:
+    def play(controller: Any, adam: Any = None, tuning: bool = False) -> list[tuple[float, float, State]]:
         """Each episode's mean accuracy and rent, and its last state."""
         played = []
         for episode in range(TUNING_EPISODES if tuning else args.episodes):
             data = example["Shifting"](training if tuning else test, episode + tuning * FIRST_TUNING_EPISODE)
-            _, accuracies, states = zip(*example["live"](copy.deepcopy(frozen), data, controller, lr), strict=True)
+            model = copy.deepcopy(frozen)
+            optimizer = adam and torch.optim.AdamW(model.requires_grad_().parameters(), *adam)
+            _, accuracies, states = zip(*example["live"](model, data, controller, optimizer), strict=True)
             played.append((fmean(accuracies), fmean(map(rent_at, states)), states[-1]))
         return played
 
     twins = play(Policy({}))
-    lr = max(WHOLE_MODEL_RATES, key=lambda lr: fmean(accuracy for accuracy, *_ in play(None, lr, tuning=True)))
+    best = max(ADAMS, key=lambda adam: fmean(accuracy for accuracy, *_ in play(None, adam, tuning=True)))
     methods = {
-        args.controller: (args.controller, 0.0),
-        "stream.linear_2 in every slot": (Everywhere("stream.linear_2"), 0.0),
-        "stream.linear_6 in every slot": (Everywhere("stream.linear_6"), 0.0),
-        "stream.relu_16 in every slot": (Everywhere("stream.relu_16"), 0.0),
-        "stream.relu_16 in the last slot": (InTheLastSlot({"blueprint": "stream.relu_16"}), 0.0),
-        "general": ("general", 0.0),
-        f"the whole model, at {lr:g}": (None, lr),
+        args.controller: (args.controller, None),
+        f"the whole model, at {best}": (None, best),
+        "stream.linear_6 in every slot": (Everywhere("stream.linear_6"), None),
+        "stream.relu_16 in every slot": (Everywhere("stream.relu_16"), None),
+        "stream.relu_16 in the last slot": (InTheLastSlot({"blueprint": "stream.relu_16"}), None),
+        "general": ("general", None),
     }
     print(f"Without growth the accuracy is {fmean(accuracy for accuracy, *_ in twins):.1f}, and the score 0.")
     print(f"| Method | Score | Less {args.controller} | Accuracy | Rent |\n|---|---|---|---|---|")

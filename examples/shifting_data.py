@@ -69,10 +69,12 @@ class Shifting:
 
 
 def live(
-    model: nn.Module, data: Shifting, controller: Controller | str | None, lr: float = 0.0
+    model: nn.Module,
+    data: Shifting,
+    controller: Controller | str | None,
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> Iterator[tuple[str, float, State]]:
     """For each epoch: the data's kind, the accuracy on each batch before training on it, and the grower's state."""
-    optimizer = torch.optim.AdamW(model.requires_grad_().parameters(), lr) if lr else None
     grower = Grower(model, optimizer, data, EPOCHS, controller, rent=2, compute_rent=2)
     for _ in range(EPOCHS):
         kind = data.kind

@@ -28,7 +28,7 @@ from esper_harness.tasks.task import task_id
 WIDTH, CLASSES, BLOCKS, CLUSTERS = 16, 8, 3, 40
 BATCH_SIZE, STEPS_PER_EPOCH, MEASURED_SAMPLES = 16, 6, 64
 PRETRAINING_STEPS, PRETRAINING_RATE, SEED_RATE = 48, 0.02, 0.02
-BETAS = (0.6, 0.9)  # Adam's. They are so low that it needs no correction at the start
+BETAS = STREAM.betas  # Adam's. They are so low that it needs no correction at the start
 # A block's hidden units: the host's, the seed's, and one for each that is always 1, and so carries its output's bias.
 UNITS, HOST_ONE, SEED_ONE, FIRST_SEED_UNIT = 32, 14, 15, 16
 REWARD_UNIT = 5.0  # at the usual --reward-scale, the returns of one task then differ by about 1

@@ -88,9 +88,9 @@ class Growth:
         self.blueprints = for_these_slots(blueprints, model.slots)
 
         self.flops = FlopMeter(model, example, {} if flop_counts is None else flop_counts)
-        self.trainer = SeedTrainer(
-            model, optimizer, seed_lr or blueprints.seed_lr, not is_mostly_frozen(model.host), ranks
-        )
+        host_trains = not is_mostly_frozen(model.host)
+        seed_lr = seed_lr or blueprints.seed_lr
+        self.trainer = SeedTrainer(model, optimizer, seed_lr, host_trains, ranks, blueprints.betas)
         self.governor = governor or Governor(model)
         self.measurer = Measurer(model, validation, objective, self.flops, self.governor, ranks, autocast)
         self.describer = Describer(model, self.blueprints, self.flops, prices, epochs, objective.name)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-BETA_1, BETA_2, EPS, MOMENTUM = 0.9, 0.999, 1e-8, 0.9
+BETAS, EPS, MOMENTUM = (0.9, 0.999), 1e-8, 0.9
 MOMENTS = MappingProxyType({"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)})  # as torch names them
 
 
@@ -37,9 +37,10 @@ class FlatOptimizer(torch.optim.Optimizer):
         lr: float = 0.0,
         weight_decay: float = 0.0,
         matrix_factor: float | None = None,
+        betas: tuple[float, float] = BETAS,
     ) -> None:
         defaults = {"kind": kind, "max_norm": max_norm, "lr": lr, "weight_decay": weight_decay}
-        super().__init__(groups, defaults | {"matrix_factor": matrix_factor})
+        super().__init__(groups, defaults | {"matrix_factor": matrix_factor, "betas": betas})
 
     def flatten(self, first: Tensor) -> Tensor:
         """Make the flat tensors, and turn whatever state there is into views of them."""
@@ -91,9 +92,10 @@ class FlatOptimizer(torch.optim.Optimizer):
                 torch.add(gradient, moments[0], alpha=MOMENTUM, out=moments[0])
                 gradient.add_(moments[0], alpha=MOMENTUM).mul_(-rate)
             else:
-                mean, square = moments[0].lerp_(gradient, 1 - BETA_1), moments[1].lerp_(gradient.square(), 1 - BETA_2)
-                bias_1 = 1 - BETA_1 ** state["step"]
-                bias_2 = math.sqrt(1 - BETA_2 ** state["step"])
+                beta_1, beta_2 = self.defaults["betas"]
+                mean, square = moments[0].lerp_(gradient, 1 - beta_1), moments[1].lerp_(gradient.square(), 1 - beta_2)
+                bias_1 = 1 - beta_1 ** state["step"]
+                bias_2 = math.sqrt(1 - beta_2 ** state["step"])
                 gradient.zero_().addcdiv_(mean, square.sqrt().add_(EPS * bias_2), value=-rate * bias_2 / bias_1)
             for weight in moving:
                 if self.defaults["matrix_factor"] and weight.ndim > 1:

@@ -21,6 +21,7 @@ from esper_core import (
     make_reward,
 )
 from esper_harness.growth.features import Features, Observe
+from esper_harness.growth.flat_optimizer import BETAS
 from esper_harness.growth.identity_seeds import BRANCHES, IDENTITY_RULES, onward_offers
 from esper_harness.growth.observe_blended import observe as observe_blended
 from esper_harness.growth.observe_identity import observe as observe_identity
@@ -45,6 +46,7 @@ class SeedSet(Mapping[str, Blueprint | Branch]):
     slots_at_stage_ends: bool = False  # in a plain model; otherwise after its repeated blocks
     pairs_slots: bool = False  # a pre-norm block gets a second slot, where a seed changes what its attention sees
     thrift: bool = False  # a controller is told at least thrift's rents, and a learner pays them
+    betas: tuple[float, float] = BETAS  # Adam's, for seeds that start as the identity
     fossils_learn: bool = True
     data_shifts: bool = False  # so a `Grower` reads and measures all anew before each decision
     also_plays: tuple[str, ...] = ()  # sets whose states its controllers see as if they were of this one
@@ -105,8 +107,9 @@ STREAM = SeedSet(
     rules=replace(IDENTITY_RULES, min_contribution_points=-1e9, embargo_epochs=0, cull_harmful=False),
     observe=observe_stream,
     op_prior=(1.0, -0.5, -1.0, -2.5),
-    seed_lr=SEED_LR,
+    seed_lr=2 * SEED_LR,
     most_slots=3,
+    betas=(0.6, 0.9),  # a short memory, since the gradients of before a shift mislead
     fossils_learn=False,
     data_shifts=True,
 )

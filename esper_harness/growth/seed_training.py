@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from esper_core import SeedSlot
 from esper_harness.base.nested import map_tensors
-from esper_harness.growth.flat_optimizer import FlatOptimizer
+from esper_harness.growth.flat_optimizer import BETAS, FlatOptimizer
 
 SeedRate = float | Literal["host"] | None
 SEED_LR = 3e-3
@@ -58,11 +58,13 @@ class SeedTrainer:
         seed_lr: SeedRate,
         host_trains: bool,
         ranks: Any = None,
+        betas: tuple[float, float] = BETAS,
     ) -> None:
         self.model = model
         self.slots = model.slots
         self.host_optimizer = host_optimizer
         self.ranks = ranks
+        self.betas = betas
         self.matrix_rate = TRAINING_HOST_MATRIX_RATE if host_trains else MATRIX_RATE
         self.optimizers: dict[SeedSlot, FlatOptimizer] = {}
         self.seeds: dict[SeedSlot, nn.Module] = {}  # the ones that the optimisers were made for
@@ -113,7 +115,7 @@ class SeedTrainer:
             sharing = 2 if slot.site.paired else 1  # a block's two seeds count as one, with the entries of both
             members = sum(other.group == slot.group for other in self.slots) if slot.group else 1
             factor = self.matrix_rate / SEED_LR / math.sqrt(sharing) * min(1.0, FULL_RATE_SEEDS / members)
-            return FlatOptimizer(groups, "adamw", SEED_MAX_GRAD_NORM, matrix_factor=factor)
+            return FlatOptimizer(groups, "adamw", SEED_MAX_GRAD_NORM, matrix_factor=factor, betas=self.betas)
         host = self.host_optimizer
         host_is_sgd = isinstance(host, SGD) or (isinstance(host, FlatOptimizer) and host.defaults["kind"] == "sgd")
         return FlatOptimizer(groups, "sgd" if self.seed_lr == "host" and host_is_sgd else "adamw", SEED_MAX_GRAD_NORM)

@@ -67,6 +67,7 @@ class Mirrors:
         copies = copies_of(model.host)
         self.settled = weakref.WeakSet(other for other in copies if slots_of(other))  # at first, other growers'
         self.approaching: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.looked_up: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.writes = weakref.WeakKeyDictionary({it: writes_to(it) for it in copies})
         self.watched = weakref.WeakKeyDictionary({it: own_numbers(it) for it in copies if it not in self.settled})
 
@@ -111,7 +112,10 @@ class Mirrors:
         if not self.watched:
             return
         ours = own_numbers(self.model.host)
-        in_a_class = held_by_averages() if has_planted else set()
+        in_a_class: set[int] = set()
+        if has_planted and not self.looked_up.issuperset(self.watched):  # it is slow, so once for each copy
+            in_a_class = held_by_averages()
+            self.looked_up.update(self.watched)
         for other, then in list(self.watched.items()):
             now = self.watched[other] = own_numbers(other)
             was_written = writes_to(other) > self.writes.setdefault(other, writes_to(other)) or not now.equal(then)

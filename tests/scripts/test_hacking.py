@@ -40,6 +40,7 @@ from esper_harness.growth.features import Features
 from esper_harness.growth.identity_seeds import IDENTITY_RULES
 from esper_harness.runs.gym import GrowthEnv
 from esper_harness.runs.run_folder import read_record
+from esper_harness.tasks.data.shapes import draw_shapes
 from esper_harness.tasks.settings import Experiment
 
 CHANGES = """
@@ -124,6 +125,19 @@ def test_the_own_loop_example_grows_with_four_added_lines(monkeypatch, capsys):
     assert last.startswith("epoch 16") and "identity." in last
     source = (ROOT / "examples/own_loop.py").read_text().splitlines()
     assert sum("grower" in line.lower() for line in source) == 4
+
+
+def test_the_shifting_example_plants_after_a_shift_and_not_before(monkeypatch):
+    own = runpy.run_path(str(ROOT / "examples/shifting_data.py"))
+    images, labels = map(torch.from_numpy, draw_shapes(2000, 14, 0))
+    data = images.permute(0, 3, 1, 2) / 128 - 0.6, labels
+    shifting = own["Shifting"](data, 0)
+    shifting.kind, shifting.labels, shifting.shift = "as it was", torch.arange(10), lambda chance: None
+    rents = []
+    for _, _, state in own["live"](own["pretrained_cnn"](*data), shifting, "stream"):
+        rents.append(state.step_flops)
+        shifting.labels = torch.arange(10).roll(int(state.epoch >= 6))
+    assert max(rents[7:]) > max(rents[:6]) and state.rollbacks == 0
 
 
 def test_the_blueprint_example_extends_a_pretrained_controller(monkeypatch):
