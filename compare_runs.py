@@ -116,7 +116,7 @@ def mismatch(first: Result, other: Result) -> str:
     if other.rows and [row["task"] for row in first.rows] != [row["task"] for row in other.rows]:
         return "--eval-seed, --eval-split or --eval-episodes"
     is_edited = first.code.get("environment.py") != other.code.get("environment.py")
-    if other.rows and is_edited and not np.allclose(*(column([it], "twin_accuracy") for it in (first, other))):
+    if other.rows and is_edited and not np.allclose(column([first], "twin_accuracy"), column([other], "twin_accuracy")):
         return "their twins, so an edit of the stream has changed the problem"
     return ""
 
