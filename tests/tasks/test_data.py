@@ -407,4 +407,5 @@ def test_input_past_a_limit_is_refused_under_a_cap_on_memory():
     }
     Path("capped.py").write_text(CAPPED)
     lines = finish(start("capped.py", *cases)).splitlines()
+    lines = [line for line in lines if not line.startswith("The environment is")]
     assert [cause for cause, line in zip(cases.values(), lines, strict=True) if cause not in line] == []
