@@ -604,6 +604,8 @@ class Site:
     masked: bool  # the host may use masks or caches, which a seed that mixes tokens knows nothing of
     causal: bool  # a position may have to stay blind to later ones
     paired: bool = False  # its block has two slots, on its opening norm and on its output, which share a seed's rank
+    rank: int = 0  # above 0, the place is one of the host's matrix layers, and a LoRA there has this rank
+    convolution: tuple[Any, ...] = ()  # that layer's kernel, stride, padding, dilation and padding mode, if it has them
 
     @property
     def key(self) -> str:
@@ -622,20 +624,22 @@ class Site:
     def read_as(self, saved: "Site") -> "Site":
         """This place, as a seed that was made for the `saved` site understands it."""
         source = self.place.name if saved.source == saved.place.name else self.source
-        return replace(self, layout=saved.layout, source=source, source_layout=saved.source_layout, paired=saved.paired)
+        for_the_seed = ("layout", "source_layout", "paired", "rank", "convolution")
+        return replace(self, source=source, **{name: getattr(saved, name) for name in for_the_seed})
 
     @staticmethod
     def from_dict(raw: Mapping[str, Any]) -> "Site":
         parts: dict[str, Any] = {"place": Place(**raw["place"])}
         for key in ("layout", "source_layout"):
             parts[key] = raw[key] and Layout(**raw[key] | {"positions": tuple(raw[key]["positions"])})
+        parts["convolution"] = tuple(tuple(x) if isinstance(x, list) else x for x in raw.get("convolution", ()))
         return Site(**{**raw, **parts})
 
 
 def restore_site(site: Site, values: Sequence[Any]) -> None:
-    """Unpickle one. Those of release 0.2 had no `paired`, which is the last field."""
-    for item, value in zip(fields(Site), (*values, False), strict=False):
-        object.__setattr__(site, item.name, value)
+    """Unpickle one. Those of earlier releases lack the last fields."""
+    for number, item in enumerate(fields(Site)):
+        object.__setattr__(site, item.name, values[number] if number < len(values) else item.default)
 
 
 Site.__setstate__ = restore_site  # type: ignore[attr-defined]
@@ -701,7 +705,7 @@ class OpenPass:
 
 # The key of a seed's description in a state dict. A bare host's strict load prints it, so it says what to do.
 RECORD = "load_this_seed_with_esper_load_grown"
-RECORD_VERSION = 3
+RECORD_VERSION = 4
 RECORD_BYTES = 2048
 
 
@@ -729,7 +733,7 @@ def save_record(slot: "SeedSlot", state_dict: dict[str, Any], prefix: str, metad
 class SeedRunner(nn.Module):
     """The first of a slot's four layers: it builds a seed, and runs it on the host's tensor as its state says."""
 
-    centre: Tensor | None  # subtracted from a branch's input. Seeds from before record version 3 have none
+    centre: Tensor | None  # subtracted from a branch's input. None before record version 3, and if it merges
 
     def __init__(self, site: Site, blueprints: Blueprints, rules: Rules) -> None:
         super().__init__()
@@ -773,7 +777,7 @@ class SeedRunner(nn.Module):
         with random_stream(self.random_seed):
             self.seed = build_seed(blueprint, self.site)
             self.gate = None
-            if self.branch:
+            if self.branch and not self.merges:
                 self.centre = torch.zeros(self.site.read_layout(self.bypass).width)
             if blend == "gated":
                 self.gate = nn.Linear(self.site.place.width, 1)
@@ -829,13 +833,21 @@ class SeedRunner(nn.Module):
         with random_stream(self.random_seed + 1 + self.state.age * 10**6 + self.incubated_steps, x.device):
             return StraightThrough.apply(x, self.run_seed(x.detach(), source.detach()))
 
+    @property
+    def merges(self) -> bool:
+        """Such a seed has its centre and scales in its own matrices, and runs in its input's precision."""
+        return getattr(self.seed, "merges", False)
+
     def run_seed(self, x: Tensor, source: Tensor) -> Tensor:
         assert self.seed is not None
         layout = self.site.layout
         dtype = next(self.seed.parameters(), x).dtype
         if not self.branch:
             return cast(layout.from_seed(self.seed(cast(layout.to_seed(x), dtype))), x.dtype)
-        grid = cast(self.site.read_layout(self.bypass).to_grid(source), dtype)
+        grid = self.site.read_layout(self.bypass).to_grid(source)
+        if self.merges:
+            return x + cast(layout.from_grid(self.seed(grid)), x.dtype)
+        grid = cast(grid, dtype)
         if self.centre is not None:
             grid = grid - self.centre
         addition = self.seed(grid * self.scales[0], layout.to_grid(x).shape[1:-1]) * self.scales[1]

@@ -18,8 +18,6 @@ from esper_harness.base.files import digest
 from esper_harness.tasks.data.dataset import Data, prepare_data
 from esper_harness.tasks.data.readers import ImageOptions
 
-LORAS = ("LoRA", "LoRA with the seeds' rates")
-
 
 class Row:
     """Classes of images, unless a subclass says otherwise. Torch's random stream draws the weights and the samples."""
@@ -28,11 +26,8 @@ class Row:
     digits = 1
     steps, batch_size, held_out = 1024, 64, 5000
     images: int | None = None  # to train on; None is all
-    width = 0  # where it can be widened
-    peers: tuple[str, ...] = ()
-    plan = ""  # the blueprint that the fixed plan plants in all slots at once, on a frozen model
     side, channels = 32, 3
-    lora_rates = (1e-3, 3e-3, 1e-2)
+    is_adapted = False  # whether its body stays frozen, so that it is compared with LoRA
     tunes_body = False  # whether its frozen part trains too, at a rate of its own
 
     def __init__(self, source: str, path: Path | None) -> None:
@@ -40,12 +35,8 @@ class Row:
         self.data = Data(file, torch.device("cpu"))
         self.fingerprint = self.data.fingerprint
 
-    def model(self, width: int) -> nn.Module:
+    def model(self) -> nn.Module:
         raise NotImplementedError
-
-    def lora(self, model: nn.Module) -> dict[str, Any]:
-        """Options for peft."""
-        return {"target_modules": [name for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d)]}
 
     def held_out_batches(self, split: str) -> list[Batch]:
         chosen = torch.randperm(self.data.count(split))[: self.held_out]
@@ -77,10 +68,9 @@ class FrozenResNet(Row):
     """An ImageNet ResNet-18 with a new head. It stays in eval mode, since batch statistics ruin it at this size."""
 
     steps, batch_size, images = 128, 32, 1024
-    peers: tuple[str, ...] = (*LORAS, "full fine-tuning")
-    plan = "identity.bypass_low_rank_conv"
+    is_adapted = True
 
-    def model(self, width: int) -> nn.Module:
+    def model(self) -> nn.Module:
         model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=len(self.data.classes))
         model.requires_grad_(False).eval().fc.requires_grad_(True)
         return model
@@ -88,8 +78,7 @@ class FrozenResNet(Row):
 
 class TunedResNet(FrozenResNet):
     tunes_body = True
-    peers = ()
-    plan = ""
+    is_adapted = False
 
 
 class FrozenVit(Row):
@@ -98,18 +87,13 @@ class FrozenVit(Row):
     steps, batch_size, images = 128, 16, 1024
     side = 48
     held_out = 768
-    lora_rates = (3e-4, 1e-3, 3e-3)  # higher ones ruin it
-    peers = LORAS
-    plan = "identity.bypass_low_rank"
+    is_adapted = True
 
-    def model(self, width: int) -> nn.Module:
+    def model(self) -> nn.Module:
         head = {"num_labels": len(self.data.classes), "ignore_mismatched_sizes": True}
         model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224", **head)
         model.requires_grad_(False).eval().classifier.requires_grad_(True)
         return AnySize(model).eval()
-
-    def lora(self, model: nn.Module) -> dict[str, Any]:
-        return {"target_modules": ["q_proj", "v_proj"]}
 
 
 class AnySize(nn.Module):
@@ -122,26 +106,21 @@ class AnySize(nn.Module):
 
 
 class PixelMlp(Row):
-    width = 32
-    side = 28
-    channels = 1
-    peers = ("widened", "gromo")
+    side, channels = 28, 1
 
-    def model(self, width: int) -> nn.Module:
-        return mlp(self.side**2, width, len(self.data.classes))
+    def model(self) -> nn.Module:
+        return mlp(self.side**2, 32, len(self.data.classes))
 
 
 class Cnn(Row):
     steps = 512
-    width = 16
-    peers = ("widened", "trained longer")
 
-    def model(self, width: int) -> nn.Module:
+    def model(self) -> nn.Module:
         blocks = [
             nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2))
-            for inputs, outputs in itertools.pairwise((self.channels, width, 2 * width, 4 * width))
+            for inputs, outputs in itertools.pairwise((self.channels, 16, 32, 64))
         ]
-        head = nn.Linear(4 * width * (self.side // 8) ** 2, len(self.data.classes))
+        head = nn.Linear(64 * (self.side // 8) ** 2, len(self.data.classes))
         return nn.Sequential(*blocks, nn.Flatten(), head)
 
 
@@ -151,8 +130,6 @@ class Diabetes(Row):
     metric = "100 x R squared"
     steps = 128
     batch_size = 32
-    width = 32
-    peers = ("widened", "trained longer")
 
     def __init__(self) -> None:
         table = torch.column_stack(tuple(map(torch.tensor, sklearn.datasets.load_diabetes(return_X_y=True))))
@@ -162,8 +139,8 @@ class Diabetes(Row):
         self.fingerprint = digest(table.tolist())
         self.tables = dict(zip(("train", "val", "test"), scaled, strict=True))
 
-    def model(self, width: int) -> nn.Module:
-        return mlp(self.tables["train"].shape[1] - 1, width, 1)
+    def model(self) -> nn.Module:
+        return mlp(self.tables["train"].shape[1] - 1, 32, 1)
 
     def held_out_batches(self, split: str) -> list[Batch]:
         return [(self.tables[split][:, :-1], self.tables[split][:, -1:])]
@@ -180,41 +157,69 @@ class Diabetes(Row):
         return 100 * (1 - self.loss(model, batch) / batch[1].var(correction=0)).item()
 
 
-class DistilGpt2(Row):
+class LanguageModel(Row):
     """Wholly frozen, on windows of 32 tokens."""
 
     metric = "negative loss"
     digits = 3
-    steps = 64
-    batch_size = 4
-    held_out = 128
-    peers = LORAS
-    plan = "identity.bypass_low_rank"
+    steps, batch_size, held_out = 64, 4, 128
+    is_adapted = True
 
-    def __init__(self, text: Path) -> None:
-        tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    def __init__(self, name: str, text: Path) -> None:
+        self.name = name
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         windows = torch.tensor(tokenizer(text.read_text("utf-8-sig"), verbose=False)["input_ids"]).unfold(0, 32, 32)
-        parts = windows.tensor_split([len(windows) * 18 // 20, len(windows) * 19 // 20])
         self.fingerprint = digest(windows.tolist())
-        self.windows = dict(zip(("train", "val", "test"), parts, strict=True))
+        self.splits = in_splits(windows, 0.05)
 
-    def model(self, width: int) -> nn.Module:
-        return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").requires_grad_(False).eval()
+    def model(self) -> nn.Module:
+        model = transformers.AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32)
+        return model.requires_grad_(False).eval()
 
-    def lora(self, model: nn.Module) -> dict[str, Any]:
-        return {"target_modules": ["c_attn"], "fan_in_fan_out": True}  # peft's own choice for GPT-2
-
-    def batches(self, split: str, count: int) -> list[Batch]:
-        return [{"input_ids": x, "labels": x} for x in passes(self.windows[split], count).split(self.batch_size)]
+    def batch(self, rows: Tensor) -> Batch:
+        return {"input_ids": rows, "labels": rows}
 
     def held_out_batches(self, split: str) -> list[Batch]:
-        return self.batches(split, self.held_out)
+        return list(map(self.batch, passes(self.splits[split], self.held_out).split(self.batch_size)))
 
     def training_batches(self, steps: int) -> Any:
-        return self.batches("train", steps * self.batch_size)
+        return list(map(self.batch, passes(self.splits["train"], steps * self.batch_size).split(self.batch_size)))
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return model(**batch).loss
 
     def measure(self, model: nn.Module, batches: Sequence[Batch]) -> float:
         return -fmean(self.loss(model, batch).item() for batch in batches)
+
+
+def in_splits(rows: Tensor, held_out_share: float) -> dict[str, Tensor]:
+    parts = rows.tensor_split([int(len(rows) * (1 - n * held_out_share)) for n in (2, 1)])
+    return dict(zip(("train", "val", "test"), parts, strict=True))
+
+
+class TextEncoder(LanguageModel):
+    """It tells, with a new head, from which quarter of the plays a speech is. It gets up to 16 tokens, and no name."""
+
+    metric = "accuracy"
+    digits = 1
+    steps, batch_size, held_out = 96, 16, 1024
+
+    def __init__(self, name: str, text: Path) -> None:
+        self.name = name
+        speeches = [speech.partition("\n")[2] for speech in text.read_text("utf-8-sig").split("\n\n")]
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        tokens = torch.tensor(tokenizer(speeches, padding=True, truncation=True, max_length=16)["input_ids"])
+        rows = torch.column_stack([tokens, 4 * torch.arange(len(tokens)) // len(tokens)])
+        self.fingerprint = digest(rows.tolist())
+        self.splits = in_splits(rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))], 0.15)
+
+    def model(self) -> nn.Module:
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(self.name, num_labels=4)
+        model.base_model.requires_grad_(False)
+        return model.eval()
+
+    def batch(self, rows: Tensor) -> Batch:
+        return {"input_ids": rows[:, :-1], "attention_mask": rows[:, :-1] > 0, "labels": rows[:, -1]}
+
+    def measure(self, model: nn.Module, batches: Sequence[Batch]) -> float:
+        return 100 * torch.cat([model(**it).logits.argmax(1) == it["labels"] for it in batches]).float().mean().item()

@@ -15,9 +15,19 @@ import importlib
 from typing import Any
 
 from esper_harness.controllers import Everywhere, load_controller
-from esper_harness.own_loop import Grower, WholeSet, load_grown, save_seeds, seeds_off
+from esper_harness.own_loop import Grower, WholeSet, load_grown, merge_seeds, save_adapter, save_seeds, seeds_off
 
-__all__ = ["Everywhere", "Grower", "WholeSet", "load_controller", "load_grown", "save_seeds", "seeds_off"]
+__all__ = [
+    "Everywhere",
+    "Grower",
+    "WholeSet",
+    "load_controller",
+    "load_grown",
+    "merge_seeds",
+    "save_adapter",
+    "save_seeds",
+    "seeds_off",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -22,6 +22,7 @@ import iql_factored as iql
 import ppo_lstm_factored as ppo
 import ppo_lstm_factored_ddp as ddp
 from esper_core import WAIT
+from esper_harness import merge_seeds
 from esper_harness.base.machine import Machine
 from esper_harness.growth.host_calls import cross_entropy
 from esper_harness.growth.seed_sets import IDENTITY_BLUEPRINTS, KNOWN_BLUEPRINTS
@@ -278,14 +279,18 @@ def test_a_pretrained_controller_grows_a_compiled_model(device, no_stand_in):
     assert any(slot.alpha > 0 for slot in states[-1].slots) and states[-1].val_loss < states[0].val_loss
 
 
-def test_general_adapts_a_frozen_transformer(device):
+@pytest.mark.parametrize("controller", ["general", baselines.Everywhere("identity.lora")], ids=["general", "lora"])
+def test_a_frozen_transformer_is_adapted(device, controller):
     host, x = core.gpt_host(6, 4, (16, 16), {}).requires_grad_(False).to(device), torch.randint(4, (32, 6))
     y = (x + 1) % 4
-    grower = Grower(host, None, [(x, y)], controller=ppo.load_controller("general"), steps=32)
+    grower = Grower(host, None, [(x, y)], controller=controller, steps=32)
     for _ in range(32):
         (loss := cross_entropy(host(x.to(device)), y.to(device))).backward()
         grower.step(loss)
     assert grower.state.done and grower.state.val_accuracy > grower.state.start_accuracy + 20
+    if controller != "general":
+        logits = host(x.to(device)).cpu()
+        assert torch.allclose(merge_seeds(host)(x.to(device)).cpu(), logits, atol=1e-3)
 
 
 class Recurrent(nn.Module):

@@ -93,6 +93,7 @@ def migrate_version_1(saved: dict[str, Any]) -> None:
 def migrate_version_2(saved: dict[str, Any]) -> None:
     progress = saved["progress"]
     progress.pop("peak_rate", None)
+    saved["plan"]["rank"] = 0
     progress["epoch_train_losses"] = [saved["measured"][2]] * len(progress["losses"])
     saved["states"] = json.dumps(list(map(upgrade_state, json.loads(saved["states"]))))
     saved["history"] = [loss for loss, _ in saved["history"]]

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 from esper_core import BLENDS, WAIT, Action, Op, State, UserError, is_ransomware
 from esper_harness.growth.seed_sets import SEED_SETS
 
 Params = dict[str, Any]  # plain values, so that they fit in a checkpoint
+MAX_RANK = 1024
 
 
 def germinate(state: State, slot: int, blueprint: str, blend: str) -> Action | None:
@@ -55,14 +58,20 @@ class Everywhere(Policy):
     """One blueprint in every slot that offers it, a slot each epoch, from the last to the first. It keeps them all.
 
     With `at_once`, it watches for one epoch and then plants an identity blueprint in all slots together.
+    `identity.lora` is always planted so, and with no wait, on the model's matrix layers. `rank` is its size.
     """
 
     may_cull = False  # so a `Grower` need not keep measuring its seeds
 
-    def __init__(self, blueprint: str = "identity.adapter", at_once: bool = False) -> None:
-        super().__init__({"blueprint": blueprint, "at_once": at_once})
+    def __init__(self, blueprint: str = "identity.adapter", at_once: bool = False, rank: int | None = None) -> None:
+        self.merges = blueprint in SEED_SETS["lora"]
+        super().__init__({"blueprint": blueprint, "at_once": at_once or self.merges})
         offer = f"{blueprint}_onward" if at_once else blueprint
         self.blueprint_table = next((seeds for seeds in SEED_SETS.values() if offer in seeds), None)
+        if rank is not None:
+            if not (self.merges and isinstance(rank, Integral) and 1 <= rank <= MAX_RANK):
+                raise UserError(f"rank is for identity.lora, and a whole number from 1 to {MAX_RANK}; got {rank!r}")
+            self.blueprint_table = replace(SEED_SETS["lora"], rank=int(rank))
 
     def decide(self, state: State, memory: dict[str, Any]) -> Action:
         name = self["blueprint"]
@@ -84,7 +93,7 @@ class Everywhere(Policy):
         """From the first slot on; or, if there is no room for all, from the first that leaves room for the later."""
         if f"{name}_onward" not in (blueprint.name for blueprint in state.blueprints):
             raise UserError("at_once needs offers to plant together: pass blueprints=with_onward_offers(your table)")
-        if state.epoch == 0 and state.epochs > 1:
+        if state.epoch == 0 and state.epochs > 1 and not self.merges:
             return None
         actions = (germinate(state, slot, f"{name}_onward", "linear") for slot in range(len(state.slots)))
         return next(filter(None, actions), None)

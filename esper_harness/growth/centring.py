@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,7 @@ from esper_harness.growth.batches import has_rows, unpack
 from esper_harness.growth.flops import backward_only_to
 from esper_harness.growth.grown_model import GrownModel
 from esper_harness.growth.host_calls import call_host, muting, without_cudnn
+from esper_harness.growth.lora_seeds import LoraSeed
 
 MIN_ROWS = 32  # samples, or positions of them, that each mean needs
 MAX_BATCHES = 32
@@ -33,48 +34,32 @@ MAX_NUMBERS = 16 << 20
 SEQUENCES = ("tokens", "map1d")  # the layouts that may be padded
 
 
-class Seen(NamedTuple):
-    """One slot's tensors in one pass, as grids."""
-
-    source: Tensor  # what its seed reads
-    target: Tensor  # what its seed adds to
-    probe: Tensor | None  # zeros that were added to a sequence, to catch its gradient
-
-
-def look(
+def counted_positions(
     model: GrownModel, slots: Sequence[SeedSlot], batch: core.Batch, loss: core.LossFunction
-) -> dict[SeedSlot, Seen]:
-    """What each slot saw that a pass reached. No gradient goes to anything but the probes."""
+) -> dict[SeedSlot, Tensor]:
+    """[batch, *positions]: whether the loss depends on each. It never does on padding, however the host masks that."""
     inputs, labels = map_tensors(usable_by_autograd, unpack(batch, model.device))
-    sources: dict[SeedSlot, Tensor] = {}
-    seen: dict[SeedSlot, Seen] = {}
+    counted: dict[SeedSlot, Tensor] = {}
+    probes: set[Tensor] = set()  # no gradient goes to anything else
 
-    def at_source(slot: SeedSlot, module: nn.Module, args: Any, kwargs: Any) -> None:
-        source = core.first_tensor(args, kwargs)
-        assert source is not None
-        sources[slot] = slot.site.read_layout(bypass=True).to_grid(source.detach().clone())
+    def note(slot: SeedSlot, gradient: Tensor | None) -> None:
+        if gradient is not None and gradient.any():
+            counted[slot] = slot.site.layout.to_grid(gradient).ne(0).any(-1)
 
     def at_slot(slot: SeedSlot, module: nn.Module, args: Any, output: Any) -> Any:
-        x = core.main_output(output)
-        probe = torch.zeros_like(x, requires_grad=True) if slot.site.layout.kind in SEQUENCES else None
-        if slot not in seen:  # activation checkpointing may run it again
-            target = slot.site.layout.to_grid(x.detach().clone())
-            seen[slot] = Seen(sources.get(slot, target), target, probe)
-        return output if probe is None else core.with_main_output(output, x + probe)
+        probes.add(probe := core.main_output(output).new_zeros((), requires_grad=True))
+        x = core.main_output(output) + probe
+        if x.requires_grad:
+            x.register_hook(functools.partial(note, slot))
+        return core.with_main_output(output, x)
 
-    with ExitStack() as hooks, muting(slots), weights_held(model.host):
+    with ExitStack() as hooks, torch.enable_grad(), weights_held(model.host):
         for slot in slots:
             place = model.host.get_submodule(slot.site.place.name)
             hooks.enter_context(place.register_forward_hook(functools.partial(at_slot, slot)))
-            if slot.bypass:
-                source = model.host.get_submodule(slot.site.source or "")
-                hook = functools.partial(at_source, slot)
-                hooks.enter_context(source.register_forward_pre_hook(hook, with_kwargs=True))
-        output = call_host(model.host, inputs)
-        probes = {own.probe for own in seen.values() if own.probe is not None}
-        if probes and (value := loss(output, labels).float().mean()).requires_grad:
+        if (value := loss(call_host(model.host, inputs), labels).float().mean()).requires_grad:
             backward_only_to(probes, [value])
-    return seen
+    return counted
 
 
 @contextmanager
@@ -89,17 +74,12 @@ def weights_held(host: nn.Module) -> Iterator[None]:
             parameter.requires_grad_(True)
 
 
-def counted_positions(slot: SeedSlot, seen: Seen) -> Tensor | None:
-    """[batch, *positions]: whether the loss depends on each. It never does on padding, however the host masks that."""
-    if seen.probe is None or seen.probe.grad is None or not seen.probe.grad.any():
-        return None
-    return slot.site.layout.to_grid(seen.probe.grad).ne(0).any(-1)
-
-
 def moments(grid: Tensor, counted: Tensor | None) -> Tensor:
     """[3, width]: for each channel the number of rows, their sum, and the sum of their squares."""
     is_padded = counted is not None and counted.shape == grid.shape[:-1]
     rows = (grid[counted] if is_padded else grid.flatten(0, -2)).float()
+    if not len(rows):
+        return torch.zeros(3, grid.shape[-1])
     variance, mean = (x.cpu().double() for x in torch.var_mean(rows, 0, correction=0))
     return len(rows) * torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
 
@@ -109,7 +89,7 @@ def usable_by_autograd(x: Tensor) -> Tensor:
 
 
 def cut_down(batches: core.Batches, slots: Sequence[SeedSlot]) -> Iterator[core.Batch]:
-    """Few enough rows of each batch that all the slots' tensors can be kept."""
+    """Few enough rows of each batch that a backward pass takes little memory."""
     numbers = sum(slot.site.layout.width * math.prod(slot.site.layout.positions) for slot in slots)
     most = max(2, FEW_NUMBERS // numbers, min(ENOUGH_SAMPLES, MAX_NUMBERS // numbers))
     for batch in batches:
@@ -123,13 +103,30 @@ def sample_moments(
     """The `moments` of each slot's source and of its target in turn, from as few batches as give enough rows."""
     widths = [layout.width for slot in slots for layout in (slot.site.read_layout(slot.bypass), slot.site.layout)]
     sums = [torch.zeros(3, width, dtype=torch.float64) for width in widths]
+    sequences = [slot for slot in slots if slot.site.layout.kind in SEQUENCES]
+
+    def at_source(i: int, module: nn.Module, args: Any, kwargs: Any) -> None:
+        source = core.first_tensor(args, kwargs)
+        assert source is not None
+        sums[2 * i] += moments(slots[i].site.read_layout(bypass=True).to_grid(source), counted.get(slots[i]))
+
+    def at_slot(i: int, module: nn.Module, args: Any, output: Any) -> None:
+        found = moments(slots[i].site.layout.to_grid(core.main_output(output)), counted.get(slots[i]))
+        sums[2 * i + 1] += found
+        if not slots[i].bypass:
+            sums[2 * i] += found
+
     for batch in itertools.islice(batches, MAX_BATCHES):
-        seen = look(model, slots, batch, loss)
-        for i, slot in enumerate(slots):
-            if slot in seen:
-                counted = counted_positions(slot, seen[slot])
-                sums[2 * i] += moments(seen[slot].source, counted)
-                sums[2 * i + 1] += moments(seen[slot].target, counted)
+        counted = counted_positions(model, sequences, batch, loss) if sequences else {}
+        with ExitStack() as hooks, torch.no_grad():
+            for i, slot in enumerate(slots):
+                place = model.host.get_submodule(slot.site.place.name)
+                hooks.enter_context(place.register_forward_hook(functools.partial(at_slot, i)))
+                if slot.bypass:
+                    source = model.host.get_submodule(slot.site.source or "")
+                    hook = functools.partial(at_source, i)
+                    hooks.enter_context(source.register_forward_pre_hook(hook, with_kwargs=True))
+            call_host(model.host, unpack(batch, model.device)[0])
         if min(float(own[0, 0]) for own in sums) >= MIN_ROWS:
             break
     return sums
@@ -151,7 +148,7 @@ def centre_seeds(
         torch.compiler.set_stance("force_eager"),
         core.evaluating(model),
         core.random_stream(0, model.device),
-        torch.enable_grad(),
+        muting(slots),
         without_cudnn(),
     ):
         sums = sample_moments(model, slots, batches, loss)
@@ -162,8 +159,11 @@ def centre_seeds(
     for slot, source, target in zip(slots, sums[::2], sums[1::2], strict=True):
         mean, source_spread = mean_and_spread(source)
         _, target_spread = mean_and_spread(target)
-        assert slot.centre is not None
         slot.scales = (1.0, 1.0)
-        if all(1e-6 < spread < 1e6 for spread in (source_spread, target_spread)):  # not if it is dead, or NaN
+        if not all(1e-6 < spread < 1e6 for spread in (source_spread, target_spread)):  # it is dead, or NaN
+            continue
+        if isinstance(slot.seed, LoraSeed):
+            slot.seed.fit(mean, target_spread / source_spread)
+        elif slot.centre is not None:
             slot.centre.copy_(mean)
             slot.scales = (1 / source_spread, target_spread)

@@ -131,7 +131,8 @@ class Describer:
 
     def blueprint_states(self, progress: Progress, usage: Usage) -> tuple[core.BlueprintState, ...]:
         samples = self.samples_left(progress)
-        by_slot = [self.offers(index, usage, samples) for index in range(len(self.model.slots))]
+        present = self.model.present_seeds()
+        by_slot = [self.offers(index, present, usage, samples) for index in range(len(self.model.slots))]
         states = []
         for name, blueprint in self.blueprints.items():
             rent_points, compute_rent_points, flops_share, params = zip(*(own[name] for own in by_slot), strict=True)
@@ -151,7 +152,7 @@ class Describer:
             states.append(state)
         return tuple(states)
 
-    def offers(self, index: int, usage: Usage, samples_left: float) -> dict[str, Offer]:
+    def offers(self, index: int, present: dict[int, Seed], usage: Usage, samples_left: float) -> dict[str, Offer]:
         """Each blueprint's in this slot; where it has no place, nothing.
 
         An offer takes the place of an identity seed or its group, so that its own offer is the rent of keeping it.
@@ -159,13 +160,13 @@ class Describer:
         """
         slots = self.model.slots
         slot = slots[index]
-        members = [slots.index(member) for member in self.model.group_of(slot)] if slot.group else [index]
+        members = set(self.model.members(index))
         base = usage
         if slot.branch:
             base = replace(usage, params=usage.params - sum(slots[i].state.params for i in members))
         charge = self.prices.charge(base)
         compute_charge = self.prices.compute_charge(base)
-        others = {i: seed for i, seed in self.model.present_seeds().items() if i not in members}
+        others = {i: seed for i, seed in present.items() if i not in members}
         before = self.flops.cost(others)
         twin_step_flops = max(self.flops.cost({}).training, 1.0)
 

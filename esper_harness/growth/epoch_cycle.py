@@ -122,15 +122,15 @@ class Growth:
             raise ValueError("this epoch has had its action; call end_epoch first")
         if action not in self.state.legal:
             raise ValueError(f"illegal action {action} at epoch {self.epoch}")
-        slot = self.model.slots[action.slot]
+        members = [self.model.slots[i] for i in self.model.members(action.slot)]
         why = getattr(action, "why", "it was asked for, with no reason given")
         if action.op == Op.GERMINATE:
             self.plant(action.slot, list(self.blueprints)[action.blueprint], BLENDS[action.blend], why)
         elif action.op == Op.CULL:
-            for member in self.model.group_of(slot):
+            for member in members:
                 member.cull("controller", why)
         elif action.op == Op.FOSSILIZE:
-            for member in self.model.group_of(slot):
+            for member in members:
                 member.fossilize(why)
         for index, slot in enumerate(self.model.slots):
             slot.begin_epoch(time_limit=index not in spared)

@@ -219,6 +219,7 @@ class FlopMeter:
         self.counts = counts
         self.passes: dict[Any, HostPass] = {}
         self.costs: dict[Any, Cost] = {}
+        self.additions: dict[Any, Cost] = {}
         self.parameters = own_parameters(model.host)
         self.trainable = b""
         self.note_trainable()
@@ -268,18 +269,23 @@ class FlopMeter:
             if seeds[i].learns and not self.host_pass(seeded).output_has_gradient[i]:
                 seeded += (i,)
         host = self.host_pass(seeded)
-        costs = [host.cost, *(self.added(i, seed, host) for i, seed in seeds.items())]
+        costs = [host.cost]
+        for i, seed in seeds.items():
+            bypass = self.model.slots[i].blueprints[seed.blueprint].bypass
+            key = i, seed, (host.source_has_gradient if bypass else host.output_has_gradient)[i]
+            if key not in self.additions:
+                self.additions[key] = self.added(*key)
+            costs.append(self.additions[key])
         return Cost(*map(sum, zip(*costs, strict=True)))
 
-    def added(self, i: int, seed: Seed, host: HostPass) -> Cost:
+    def added(self, i: int, seed: Seed, has_gradient: bool) -> Cost:
         site = self.model.slots[i].site
         blueprint = self.model.slots[i].blueprints[seed.blueprint]
-        has_gradient: Sequence[bool] = host.source_has_gradient if blueprint.bypass else host.output_has_gradient
         known = blueprint == KNOWN_BLUEPRINTS.get(seed.blueprint)
-        cost = seed_cost(blueprint, shapes_only(site) if known else site, seed.joined and has_gradient[i])
+        cost = seed_cost(blueprint, shapes_only(site) if known else site, seed.joined and has_gradient)
         if not seed.learns:
-            return Cost(cost.inference, cost.inference * (1 + has_gradient[i]))
+            return Cost(cost.inference, cost.inference * (1 + has_gradient))
         if not seed.joined:
             return Cost(0.0, cost.training)
         gate = seed.gated * 2 * site.place.width * (site.place.spatial_size if site.place.family != "cnn" else 1)
-        return Cost(cost.inference + gate, cost.training + gate * (2 + has_gradient[i]))
+        return Cost(cost.inference + gate, cost.training + gate * (2 + has_gradient))

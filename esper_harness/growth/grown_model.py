@@ -22,7 +22,9 @@ from esper_core import (
     main_output,
     migrate_version_1,
 )
+from esper_harness.growth.batches import as_example
 from esper_harness.growth.host_calls import call_host, own_parameters, slots_of
+from esper_harness.growth.lora_seeds import layer_sites
 from esper_harness.growth.seed_sets import seed_set
 from esper_harness.growth.tracing import Call, probe, trace
 
@@ -46,7 +48,7 @@ def activation_statistics(grid: Tensor) -> Tensor:
     rows = grid[:32].flatten(0, -2).float()
     mean = rows.mean()
     std = (rows - mean).square().mean().sqrt()
-    dead = ((rows - rows[0]).abs().sum(0) == 0).float().mean()
+    dead = ((rows - rows[:1]).abs().sum(0) == 0).float().mean()
     return torch.stack([mean, std, dead])
 
 
@@ -81,11 +83,17 @@ class GrownModel(core.GrownModel):
         self.rules = rules or Rules()
         self.host_params = sum(p.numel() for p in own_parameters(host))
         grown = {slot.site.place.name: slot for slot in slots_of(host) if slot.seed is not None}
-        names = [*slots, *(name for name in grown if name not in slots)]
-        sites = probe(host, names, example, calls or trace(host, example), blueprints.pairs_slots)
+        calls = calls or trace(host, example)
+        if blueprints.rank:
+            sites = layer_sites(slots, calls, as_example(example).samples, blueprints.rank)
+        else:
+            names = [*slots, *(name for name, slot in grown.items() if name not in slots and not slot.merges)]
+            sites = probe(host, names, example, calls, blueprints.pairs_slots)
         for slot in slots_of(host):
             slot.remove_from(host)
-        self.slots = [grown.get(site.place.name) or SeedSlot(site, blueprints, self.rules) for site in sites]
+        new = [SeedSlot(site, blueprints, self.rules) for site in sites if site.place.name not in grown]
+        finished = {call.name: call.finished for call in reversed(calls)}
+        self.slots = sorted([*new, *grown.values()], key=lambda slot: finished.get(slot.site.place.name, 0))
         for slot in self.slots:
             slot.blueprints = slot.blueprints | dict(blueprints)
             slot.rules = self.rules
@@ -132,15 +140,17 @@ class GrownModel(core.GrownModel):
             groups[name] = (*groups.get(name, ()), slot)
         return list(groups.values())
 
-    def group_of(self, slot: SeedSlot) -> Group:
-        return next(group for group in self.groups() if slot in group)
+    def members(self, index: int) -> list[int]:
+        """The slots that were planted together with this one, or else it alone."""
+        group = self.slots[index].group
+        return [i for i, slot in enumerate(self.slots) if slot.group == group] if group else [index]
 
     def onward_sizes(self, index: int, name: str) -> dict[int, int]:
         """The parameters that an `Onward` offer would add in each slot, if this one were free; or has added."""
         seed = self.onward[name], "linear"
         slot = self.slots[index]
-        if slot.state.blueprint == self.onward[name] and len(group := self.group_of(slot)) > 1:
-            return {self.slots.index(member): member.state.params for member in group}
+        if slot.state.blueprint == self.onward[name] and len(members := self.members(index)) > 1:
+            return {i: self.slots[i].state.params for i in members}
         if seed not in self.sizes[index]:
             return {}
         later = [i for i in range(index + 1, len(self.slots)) if self.slots[i].state.stage == Stage.DORMANT]

@@ -23,6 +23,7 @@ from esper_core import (
 from esper_harness.growth.features import Features, Observe
 from esper_harness.growth.flat_optimizer import BETAS
 from esper_harness.growth.identity_seeds import BRANCHES, IDENTITY_RULES, onward_offers
+from esper_harness.growth.lora_seeds import LORA, LORA_RANK
 from esper_harness.growth.observe_blended import observe as observe_blended
 from esper_harness.growth.observe_identity import observe as observe_identity
 from esper_harness.growth.observe_together import observe as observe_together
@@ -45,6 +46,7 @@ class SeedSet(Mapping[str, Blueprint | Branch]):
     most_slots: int  # the blocks that get one, in a model which names none
     slots_at_stage_ends: bool = False  # in a plain model; otherwise after its repeated blocks
     pairs_slots: bool = False  # a pre-norm block gets a second slot, where a seed changes what its attention sees
+    rank: int = 0  # above 0, the slots are the model's own matrix layers, for seeds of this rank
     thrift: bool = False  # a controller is told at least thrift's rents, and a learner pays them
     betas: tuple[float, float] = BETAS  # Adam's, for seeds that start as the identity
     fossils_learn: bool = True
@@ -100,6 +102,15 @@ TOGETHER = replace(
     thrift=True,
     also_plays=("identity",),
 )
+# A LoRA on each of the host's matrix layers.
+MERGING = replace(
+    TOGETHER,
+    name="lora",
+    blueprints={"identity.lora": LORA, **onward_offers({"identity.lora": LORA})},
+    rank=LORA_RANK,
+    thrift=False,
+    also_plays=(),
+)
 # Small bypasses that come and go, for data that keeps changing.
 STREAM = SeedSet(
     name="stream",
@@ -116,7 +127,9 @@ STREAM = SeedSet(
 # For a user's table with both kinds. It needs the blended seeds' gates and features.
 MIXED = replace(BLENDED, name="mixed", seed_lr=SEED_LR, most_slots=8, slots_at_stage_ends=False)
 
-SEED_SETS = MappingProxyType({seeds.name: seeds for seeds in (BLENDED, IDENTITY_BLUEPRINTS, TOGETHER, STREAM, MIXED)})
+SEED_SETS = MappingProxyType(
+    {seeds.name: seeds for seeds in (BLENDED, IDENTITY_BLUEPRINTS, TOGETHER, MERGING, STREAM, MIXED)}
+)
 KNOWN_BLUEPRINTS = MappingProxyType({name: seeds[name] for seeds in SEED_SETS.values() for name in seeds})
 
 

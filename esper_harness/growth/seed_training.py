@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import torch
@@ -26,6 +26,7 @@ TRAINING_HOST_MATRIX_RATE = 0.05
 # Seeds that are planted together all push the output the same way, so a larger group shares the rate of this many.
 # At the full rate, those of a deep model can wipe out its features before a new head has learned to read them.
 FULL_RATE_SEEDS = 12
+LORA_RATE_SHARE = 0.5  # of those rates, for seeds on all of a model's layers
 SEED_MAX_GRAD_NORM = 1.0
 # The peak rates at which the host's own kind of optimiser also suits a seed from `BLUEPRINTS`.
 SOUND_RATES = ((SGD, 0.01, 1.0), (Adam, SEED_LR, 0.1))
@@ -66,8 +67,8 @@ class SeedTrainer:
         self.ranks = ranks
         self.betas = betas
         self.matrix_rate = TRAINING_HOST_MATRIX_RATE if host_trains else MATRIX_RATE
-        self.optimizers: dict[SeedSlot, FlatOptimizer] = {}
-        self.seeds: dict[SeedSlot, nn.Module] = {}  # the ones that the optimisers were made for
+        self.weights: dict[SeedSlot, list[nn.Parameter]] = {}  # of the seeds that learn
+        self.optimizers: dict[tuple[SeedSlot, ...], FlatOptimizer] = {}  # by the slots whose seeds it steps
         self.gradients: dict[Tensor, Tensor] = {}  # summed since the last step
         self.overflows: list[Tensor] = []  # for each seed in the last pass, under loss scaling
         self.host_peak = 0.0
@@ -94,38 +95,40 @@ class SeedTrainer:
 
     def follow_slots(self) -> None:
         """Give each new seed an optimiser, and forget the seeds that are gone or have stopped learning."""
-        for slot in self.slots:
-            seed = slot.seed if self.model.learns(slot) else None
-            if not self.model.fossils_learn:
-                slot.requires_grad_(seed is not None)
-            if seed is self.seeds.get(slot):
-                continue
-            if slot in self.seeds:
-                for parameter in self.parameters(slot):
-                    self.gradients.pop(parameter, None)
-                del self.seeds[slot], self.optimizers[slot]
-            if seed is not None:
-                self.seeds[slot] = seed
-                self.optimizers[slot] = self.make_optimizer(slot)
+        earlier = self.weights
+        self.weights = {slot: list(slot.parameters()) for slot in self.slots if self.model.learns(slot)}
+        for slot in self.slots if not self.model.fossils_learn else ():
+            slot.requires_grad_(slot in self.weights)
+        kept = {slot for slot, weights in self.weights.items() if set(weights) == set(earlier.get(slot, ()))}
+        for weight in (weight for slot in earlier.keys() - kept for weight in earlier[slot]):
+            self.gradients.pop(weight, None)
+        teams: dict[Any, list[SeedSlot]] = {}
+        for slot in self.weights:  # a model has hundreds of seeds that merge, so a group of them steps as one
+            teams.setdefault(slot.group if slot.merges and slot.group else slot, []).append(slot)
+        going_on = {team: optimizer for team, optimizer in self.optimizers.items() if kept.issuperset(team)}
+        self.optimizers = {team: going_on.get(team) or self.make_optimizer(team) for team in map(tuple, teams.values())}
 
-    def make_optimizer(self, slot: SeedSlot) -> FlatOptimizer:
-        # The gate's gradients start later than the seed's, and a group counts its steps together.
-        groups = [{"params": list(module.parameters())} for module in (slot.seed, slot.gate) if module is not None]
-        if slot.centre is not None and self.seed_lr != "host":
+    def make_optimizer(self, team: tuple[SeedSlot, ...]) -> FlatOptimizer:
+        slot = team[0]
+        groups = [{"params": self.parameters(team)}]
+        if slot.seed is not None and slot.gate is not None:  # its gradients start later, and a group counts its steps
+            groups = [{"params": list(module.parameters())} for module in (slot.seed, slot.gate)]
+        if (slot.centre is not None or slot.merges) and self.seed_lr != "host":
             sharing = 2 if slot.site.paired else 1  # a block's two seeds count as one, with the entries of both
-            members = sum(other.group == slot.group for other in self.slots) if slot.group else 1
-            factor = self.matrix_rate / SEED_LR / math.sqrt(sharing) * min(1.0, FULL_RATE_SEEDS / members)
+            members = len(self.model.members(self.slots.index(slot)))
+            share = LORA_RATE_SHARE if slot.merges else min(1.0, FULL_RATE_SEEDS / members)
+            factor = self.matrix_rate / SEED_LR / math.sqrt(sharing) * share
             return FlatOptimizer(groups, "adamw", SEED_MAX_GRAD_NORM, matrix_factor=factor, betas=self.betas)
         host = self.host_optimizer
         host_is_sgd = isinstance(host, SGD) or (isinstance(host, FlatOptimizer) and host.defaults["kind"] == "sgd")
         return FlatOptimizer(groups, "sgd" if self.seed_lr == "host" and host_is_sgd else "adamw", SEED_MAX_GRAD_NORM)
 
-    def parameters(self, slot: SeedSlot) -> list[nn.Parameter]:
-        return [p for group in self.optimizers[slot].param_groups for p in group["params"]]
+    def parameters(self, slots: Iterable[SeedSlot]) -> list[nn.Parameter]:
+        return [weight for slot in slots for weight in self.weights[slot]]
 
     def take_gradients(self, slot: SeedSlot, loss_scale: Tensor | None) -> list[Tensor]:
         """Move this pass's gradients out of the user's sight, so that their clipping and optimiser never meet them."""
-        parameters = [p for p in self.parameters(slot) if p.grad is not None]
+        parameters = [p for p in self.weights[slot] if p.grad is not None]
         gradients = [p.grad for p in parameters if p.grad is not None]
         if gradients and loss_scale is not None:  # an overflow zeroes the whole gradient, with no device sync
             finite = nn.utils.get_total_norm(gradients).isfinite()
@@ -139,8 +142,8 @@ class SeedTrainer:
 
     def average_over_ranks(self) -> None:
         """A seed that this rank's batch never reached counts as a gradient of zero."""
-        for slot in self.optimizers:
-            parameters = self.parameters(slot)
+        for team in self.optimizers:
+            parameters = self.parameters(team)
             local = [self.gradients.get(p, torch.zeros_like(p)) for p in parameters]
             flat = torch.cat([gradient.reshape(-1) for gradient in local]) / dist.get_world_size(self.ranks)
             dist.all_reduce(flat, group=self.ranks)
@@ -153,12 +156,12 @@ class SeedTrainer:
         rate = highest_rate(self.host_optimizer) if self.seed_lr == "host" else self.seed_lr * share
         if self.ranks is not None:
             self.average_over_ranks()
-        for slot, optimizer in self.optimizers.items():
-            parameters = [p for p in self.parameters(slot) if p in self.gradients]
+        for team, optimizer in self.optimizers.items():
+            parameters = [p for p in self.parameters(team) if p in self.gradients]
             if not parameters:
                 continue
             if parameters[0].element_size() < 4:  # the user has cast the host, and its seeds with it
-                slot.float()
+                nn.ModuleList(team).float()
             for group in optimizer.param_groups:
                 group["lr"] = rate
             optimizer.take(self.gradients).nan_to_num_(0.0, 0.0, 0.0)
@@ -166,14 +169,15 @@ class SeedTrainer:
         self.gradients = {}
 
     def state_dict(self) -> dict[str, Any]:
-        seeds = {self.slots.index(slot): optimizer.state_dict() for slot, optimizer in self.optimizers.items()}
+        seeds = {self.slots.index(team[0]): optimizer.state_dict() for team, optimizer in self.optimizers.items()}
         seeds = map_tensors(Tensor.clone, seeds)  # views would bring the flat gradient along
         return {"seed_lr": self.seed_lr, "host_peak": self.host_peak, "seeds": seeds}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.seed_lr = self.given_rate or saved["seed_lr"]
         self.host_peak = saved["host_peak"]
-        self.optimizers, self.seeds, self.gradients = {}, {}, {}
+        self.optimizers, self.weights, self.gradients = {}, {}, {}
         self.follow_slots()
-        for index, optimizer in saved["seeds"].items():
-            self.optimizers[self.slots[index]].load_state_dict(optimizer)
+        by_first_slot = {self.slots.index(team[0]): optimizer for team, optimizer in self.optimizers.items()}
+        for index, state in saved["seeds"].items():
+            by_first_slot[index].load_state_dict(state)

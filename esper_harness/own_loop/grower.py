@@ -35,7 +35,7 @@ from esper_harness.own_loop.optimizer_following import OptimizerFollower, inner_
 from esper_harness.own_loop.report import write_report
 from esper_harness.own_loop.rollbacks import LoopGovernor
 from esper_harness.own_loop.setting_up import capped, check_amounts, check_counts, study_validation
-from esper_harness.own_loop.slot_picking import pick_slots
+from esper_harness.own_loop.slot_picking import pick_layers, pick_slots
 from esper_harness.own_loop.sparing import spared_slots
 from esper_harness.own_loop.undoing import Undo
 from esper_harness.own_loop.wrappers import unwrap
@@ -131,7 +131,7 @@ class Grower:
             example, calls, has_rows = study.traced
             self.settled_interval = study.settled_interval
             names = [name.removeprefix(prefix) for name in ([slots] if isinstance(slots, str) else slots)]
-            names = names or pick_slots(host, calls, seeds)
+            names = pick_layers(host, example, calls, names) if seeds.rank else names or pick_slots(host, calls, seeds)
             note_base(host, {p for p in weights_in(optimizer) if p.requires_grad})
             model = GrownModel(host, names, example, seeds, rules, calls=calls)
             self.growth = Growth(
@@ -220,7 +220,7 @@ class Grower:
             self.check_gradients()
             trainer = self.growth.trainer
             self.undo.note_attributes(self.progress, trainer, self.growth.governor)
-            self.undo.note_gradients(weight for slot in trainer.optimizers for weight in trainer.parameters(slot))
+            self.undo.note_gradients(trainer.parameters(trainer.weights))
             if self.accumulation is not None:  # its `backward` has divided the loss likewise
                 loss = loss.detach() / self.accumulation.num_steps
             self.growth.after_backward(loss, scaler, 0 if self.state.done else 1)
@@ -257,9 +257,7 @@ class Grower:
             if not math.isfinite(pool({"sum": governor.weights_sum()})["sum"]) or governor.has_blown_up(pool, is_last):
                 self.note_decision()
                 self.check("the latest steps were", is_last)
-                self.growth.follow_slots()
-                self.growth.state = self.growth.describe()
-                self.mirrors.follow()
+                self.refresh()
 
     def detach(self) -> nn.Module:
         """End the growth, and hand back the host with the seeds that are part of its output. Call it on every rank."""
@@ -272,9 +270,7 @@ class Grower:
             for slot in self.model.slots:
                 if slot.seed is not None and slot.state.alpha == 0:
                     slot.cull("detached", "it had not joined the model yet")
-            growth.follow_slots()
-            growth.state = growth.describe()
-            self.mirrors.follow()
+            self.refresh()
             for host in (self.model.host, *(mirror.host for mirror in self.mirrors.copies)):
                 self.undo.note_attributes(*host.modules())
                 keep_only_seeds(host)
@@ -354,6 +350,7 @@ class Grower:
             "metric": self.state.metric,
             "epochs": self.epochs,
             "max_params": self.max_params,
+            "rank": self.growth.blueprints.rank,
         }
         rules = {name: value for name, value in asdict(self.model.rules).items() if name != "cull_harmful"}
         return own | asdict(self.growth.prices) | rules
@@ -378,6 +375,12 @@ class Grower:
         growth = self.growth
         slots = [*self.model.slots, *(slot for mirror in self.mirrors.copies for slot in mirror.slots)]
         self.undo.note_attributes(self, self.follower, growth, growth.progress, growth.trainer, growth.governor, *slots)
+
+    def refresh(self) -> None:
+        """Bring the optimisers, the state and the copies up to date with the slots."""
+        self.growth.follow_slots()
+        self.growth.state = self.growth.describe()
+        self.mirrors.follow()
 
     def catch_up(self) -> None:
         """The user has loaded other weights and seeds into the host, or a state into the grower."""
@@ -444,9 +447,8 @@ class Grower:
         """The seeds', when the user drops the host's."""
         trainer = self.growth.trainer
         trainer.gradients = {}
-        for slot in trainer.optimizers:
-            for weight in trainer.parameters(slot):
-                weight.grad = None
+        for weight in trainer.parameters(trainer.weights):
+            weight.grad = None
 
     def step_seeds(self, stepped: torch.optim.Optimizer | None = None) -> None:
         """From the optimiser's hook, the step stands even if the epoch's end fails. That is tried again."""
@@ -455,8 +457,9 @@ class Grower:
         with self.undo.call():
             trainer = self.growth.trainer
             self.undo.note_attributes(self.progress, trainer, self.follower)
-            for slot, optimizer in trainer.optimizers.items():
+            for optimizer in trainer.optimizers.values():
                 self.undo.note_optimizer(optimizer)
+            for slot in trainer.weights:
                 self.undo.add(setattr, slot, "incubated_steps", slot.incubated_steps)
             self.growth.update_seeds(stepped)
             self.follower.alone &= stepped is None
@@ -477,14 +480,13 @@ class Grower:
         if self.state.done:
             self.check("the latest steps were", is_last=False)
             self.progress.close_epoch()
-            self.growth.follow_slots()
-            self.growth.state = self.growth.describe()
+            self.refresh()
         else:
             self.refuse_to_train_nothing()
             rollbacks = self.progress.rollbacks
             self.growth.end_epoch(self.settled_interval, getattr(self.controller, "may_cull", True))
             self.warn_of_ruin(f"epoch {self.state.epoch} was", rollbacks)
-        self.mirrors.follow()
+            self.mirrors.follow()
         self.changed = False
         now = time.perf_counter()
         self.own_seconds += now - started

@@ -19,8 +19,12 @@ TOLD_EVENTS = MappingProxyType(
 )
 
 
+def listed(places: list[str]) -> str:
+    return ", ".join(places) if len(places) <= 8 else f"{len(places)} slots from {places[0]} to {places[-1]}"
+
+
 def seed_line(group: Group, growth: Growth, seen: Measurement) -> str:
-    places = ", ".join(slot.site.place.name for slot in group)
+    places = listed([slot.site.place.name for slot in group])
     size = f"{sum(slot.state.params for slot in group):,} parameters"
     has, it, is_, contributes = (
         ("has", "it", "is", "contributes") if len(group) == 1 else ("have", "together they", "are", "contribute")
@@ -69,7 +73,7 @@ def event_lines(events: list[dict[str, Any]]) -> list[str]:
     lines = []
     for _, alike in itertools.groupby(events, all_but_the_slot):
         first, *others = alike
-        places = ", ".join(event.get("slot", "") for event in (first, *others))
+        places = listed([event.get("slot", "") for event in (first, *others)])
         what = TOLD_EVENTS[first["event"]].format(**first | {"slot": places})
         lines.append(f"Epoch {first['epoch']}: {what} ({first['why']}).")
     return lines

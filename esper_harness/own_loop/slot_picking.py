@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 import esper_core as core
 from esper_core import UserError
+from esper_harness.growth.batches import Example
 from esper_harness.growth.host_calls import output_part, own_modules, own_parameters
+from esper_harness.growth.lora_seeds import layer_problems, named_layers
 from esper_harness.growth.seed_sets import SeedSet
 from esper_harness.growth.tracing import MATRIX_LAYERS, Call, opening_norm, slot_problems
 
@@ -136,3 +138,15 @@ def pick_slots(host: nn.Module, calls: Sequence[Call], seeds: SeedSet) -> list[s
         norms = (opening_norm(outline.calls[name], calls) for name in names)
         names += [norm.name for norm in norms if norm and outline.usable(norm.name)]
     return names
+
+
+def pick_layers(host: nn.Module, example: Example, calls: Sequence[Call], names: Sequence[str]) -> list[str]:
+    """For seeds that merge: those that are named, or else every matrix layer but the output's and those that train."""
+    problems = layer_problems(host, example, calls)
+    if names:
+        return named_layers(names, problems)
+    outline = Outline(host, calls)
+    layers = [name for name, problem in problems.items() if name and not problem and not outline.is_output(name)]
+    if not layers:
+        raise UserError("identity.lora needs a Linear, Conv1D or Conv2d before the output, with a weight of its own")
+    return [name for name in layers if not host.get_parameter(f"{name}.weight").requires_grad] or layers

@@ -78,7 +78,7 @@ def test_a_scaler_copes_with_optimisers_that_have_no_gradients():
     env.host.requires_grad_(False)
     env.play_epoch(planting(env.play_epoch(WAIT), 0, "cnn.conv_light", "gated"))
     assert env.play_epoch(WAIT).rollbacks == 0
-    assert env.growth.trainer.optimizers[env.growth.model.slots[0]].state
+    assert env.growth.trainer.optimizers[env.growth.model.slots[0],].state
 
 
 @pytest.mark.parametrize("scaled", [False, True])

@@ -226,7 +226,7 @@ def test_the_seeds_rate_follows_the_hosts_schedule_against_its_peak(rate, schedu
     scheduler = schedule(loop.optimizer)
     for share in shares:
         loop.steps(1)
-        assert loop.grower.growth.trainer.optimizers[loop.slot].param_groups[0]["lr"] == pytest.approx(0.02 * share)
+        assert loop.grower.growth.trainer.optimizers[loop.slot,].param_groups[0]["lr"] == pytest.approx(0.02 * share)
         scheduler.step()
 
 

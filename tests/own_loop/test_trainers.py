@@ -300,6 +300,22 @@ def test_a_strategy_that_would_hand_the_module_back_without_seeds_is_refused():
         esper_harness.LightningGrower([(X, Y)]).setup(trainer, make_module(), "fit")
 
 
+def merged_under_both(trainer_settings, lightning_settings):
+    models = [Classifier(), make_module()]
+    for model in models:
+        model.layers = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2))
+        model.requires_grad_(False)
+    growth = {"controller": Everywhere("identity.lora", at_once=True), "seed_lr": 0.02}
+    make_trainer(models[0], growth=growth, **trainer_settings).train()
+    fit(models[1], growth=growth, max_epochs=24, **lightning_settings)
+    return [esper_harness.merge_seeds(model) for model in models]
+
+
+def test_seeds_that_merge_learn_under_both_in_bf16():
+    for model in merged_under_both({"bf16": True}, {"precision": "bf16-mixed"}):
+        assert accuracy(model) > 0.85 and not slots_of(model)
+
+
 def rank(me):
     warnings.simplefilter("ignore")
     os.environ.update(RANK=str(me), LOCAL_RANK=str(me), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", GROUP_RANK="0")
@@ -312,6 +328,7 @@ def rank(me):
     loss = {"compute_loss_func": lambda output, labels, num_items_in_batch: WEIGHTED(output["logits"], labels)}
     make_trainer(models[0], arguments=loss, ddp_backend="gloo").train()
     fit(models[1], strategy="ddp", devices=2, max_epochs=24)
+    models += merged_under_both({"ddp_backend": "gloo"}, {"strategy": "ddp", "devices": 2})
     torch.save([(model.state_dict(), accuracy(model)) for model in models], f"{me}.pt")
 
 
