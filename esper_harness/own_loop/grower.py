@@ -18,6 +18,7 @@ from torch import Tensor, nn
 import esper_core as core
 from esper_core import WAIT, Action, Op, State, UserError
 from esper_harness.base.old_files import upgrade_grower
+from esper_harness.controllers.saved_agents import AgentController
 from esper_harness.growth.batches import Through
 from esper_harness.growth.epoch_cycle import Growth
 from esper_harness.growth.grown_model import GrownModel
@@ -36,7 +37,7 @@ from esper_harness.own_loop.report import write_report
 from esper_harness.own_loop.rollbacks import LoopGovernor
 from esper_harness.own_loop.setting_up import capped, check_amounts, check_counts, study_validation
 from esper_harness.own_loop.slot_picking import pick_layers, pick_slots
-from esper_harness.own_loop.sparing import spared_slots
+from esper_harness.own_loop.sparing import offered_actions, spared_slots
 from esper_harness.own_loop.undoing import Undo
 from esper_harness.own_loop.wrappers import unwrap
 
@@ -427,11 +428,9 @@ class Grower:
         return self.ranks is None or dist.get_rank(self.ranks) == 0
 
     def decide(self) -> Action:
-        """The controller's action. It is not offered to remove a seed that is spared."""
         if self.state.done or not self.decides or not self.growth.measured.finite:
             return WAIT
-        spared = spared_slots(self.growth, self.loss_decides)
-        legal = tuple(action for action in self.state.legal if action.op != Op.CULL or action.slot not in spared)
+        legal = offered_actions(self.growth, self.loss_decides, isinstance(self.controller, AgentController))
         with self.undo.call():
             self.undo.note_attributes(self.asker)
             return self.asker.ask(replace(self.state, legal=legal))

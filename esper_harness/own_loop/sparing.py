@@ -1,8 +1,10 @@
-"""Which seeds a controller may not remove in a user's loop: those that a loss speaks for, where the metric does not.
+"""What a controller is not offered in a user's loop.
 
-The metric may be a guess, or lower may be better, and the validation loss may not be the one that is trained on.
+It may not remove seeds that a loss speaks for, where the metric does not. The metric may be a guess, or lower may be
+better, and the validation loss may not be the one that is trained on.
 """
 
+from esper_core import Action, Op
 from esper_harness.growth.epoch_cycle import Growth, noise_points
 from esper_harness.growth.grown_model import Group, contribution_of
 
@@ -35,3 +37,18 @@ def is_spared(growth: Growth, group: Group, loss_decides: bool) -> bool:
 def spared_slots(growth: Growth, loss_decides: bool) -> set[int]:
     groups = (group for group in growth.model.groups() if is_spared(growth, group, loss_decides))
     return {growth.model.slots.index(slot) for group in groups for slot in group}
+
+
+def convolves_tokens(growth: Growth, action: Action) -> bool:
+    """Beside a block's attention. That pays in the zoo's shallow transformers, so agents learn to choose it.
+
+    A real one gains no more from it than from a low-rank seed, which is a quarter of the size.
+    """
+    site = growth.model.slots[action.slot].site
+    return action.op == Op.GERMINATE and site.paired and growth.state.blueprints[action.blueprint].kind == "conv"
+
+
+def offered_actions(growth: Growth, loss_decides: bool, to_an_agent: bool) -> tuple[Action, ...]:
+    spared = spared_slots(growth, loss_decides)
+    legal = [action for action in growth.state.legal if action.op != Op.CULL or action.slot not in spared]
+    return tuple(action for action in legal if not (to_an_agent and convolves_tokens(growth, action)))

@@ -12,6 +12,7 @@ from helpers import same
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import esper_core as core
 from esper_core import WAIT, Op, UserError
 from esper_harness import Everywhere, Grower, load_grown, save_seeds, seeds_off
 from esper_harness.growth import IDENTITY_BLUEPRINTS
@@ -396,3 +397,16 @@ def test_in_any_order_of_events_a_saved_model_comes_back_whole_and_detaching_cha
     with seeds_off(life.host):
         assert not torch.allclose(life.host(X), grown, atol=0.1)
     assert torch.equal(life.host(X), grown)
+
+
+@pytest.mark.parametrize("controller", ["general", Everywhere("identity.bypass_low_rank_conv", at_once=True)])
+def test_a_transformer_gets_convolutions_over_its_tokens_only_from_a_plan_that_names_them(controller):
+    model = core.gpt_host(8, 8, (96,) * 4, {}).requires_grad_(False)
+    x = torch.randint(8, (32, 8))
+    batch = x, x.roll(1, 1)
+    grower = Grower(model, None, [batch], controller=controller, steps=32)
+    for _ in range(6):
+        (loss := F.cross_entropy(model(x).flatten(0, 1), batch[1].flatten())).backward()
+        grower.step(loss)
+    planted = {slot.blueprint for slot in grower.state.slots} - {None}
+    assert planted and any(name.endswith("conv") for name in planted) == (controller != "general")
