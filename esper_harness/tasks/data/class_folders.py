@@ -1,9 +1,9 @@
 """Read images that are sorted into a folder for each class, with or without folders for the splits."""
 
+import itertools
 import os
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,22 +11,12 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from esper_core import UserError
-from esper_harness.tasks.data.readers import (
-    MAX_IMAGES,
-    TABLES,
-    Array,
-    ImageOptions,
-    Split,
-    Splits,
-    as_bytes,
-    reading,
-    split_of,
-)
+from esper_harness.tasks.data import readers
+from esper_harness.tasks.data.readers import MAX_IMAGES, Array, ImageOptions, Split, Splits, is_image, reading, split_of
 
 # Hidden files, and what archivers, Python, Windows and network drives leave behind. `__background__` can be a class.
 CLUTTER = re.compile(r"\..*|__(?!.*__$).*|__pycache__|Thumbs\.db|desktop\.ini|@eaDir")
 MAX_DEPTH = 32
-NOT_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")  # Pillow knows their suffixes, and cannot decode them
 DEEP_COLOUR = "have 16-bit colour, of which Pillow reads the upper 8 bits"
 DEEP_TILE = re.compile(r"RGBA?;16[BLN]|LA;16|'RGB', 65535")  # in Pillow's description of how to decode a file
 LAYOUTS = "Esper reads ROOT/CLASS/image, or ROOT/{train,val,test}/CLASS/image"
@@ -34,103 +24,76 @@ LAYOUTS = "Esper reads ROOT/CLASS/image, or ROOT/{train,val,test}/CLASS/image"
 
 class Folder(NamedTuple):
     path: Path
-    entries: "list[str | Folder]"  # file names and folders, in the order of their names
-
-    @property
-    def folders(self) -> "list[Folder]":
-        return [entry for entry in self.entries if isinstance(entry, Folder)]
-
-    def files(self) -> Iterator[str]:
-        """Every file's path, at any depth."""
-        for entry in self.entries:
-            yield from entry.files() if isinstance(entry, Folder) else [os.path.join(self.path, entry)]
+    files: list[str]  # at any depth, in the order of their names. An empty folder counts as one
+    folders: "list[Folder]"  # those directly inside it that hold images
 
 
-def walk(root: Path) -> Folder:
-    count = 0
-
-    def visit(path: Path, depth: int) -> Folder:
-        nonlocal count
-        if (
-            depth
-            and path.is_symlink()
-            and any(p.resolve().is_relative_to(path.resolve()) for p in path.parents[:depth])
-        ):
-            raise UserError(f"--data: a link makes {path} the same folder as one that holds it; remove the link")
-        with os.scandir(path) as listing:
-            found = sorted((e.name, e.is_dir()) for e in listing if not CLUTTER.fullmatch(e.name))
-        count += len(found)
-        if count > MAX_IMAGES or depth > MAX_DEPTH:
-            raise UserError(f"--data: {root} is over the limit of {MAX_IMAGES:,} files, or of {MAX_DEPTH} levels")
-        return Folder(path, [visit(path / name, depth + 1) if is_folder else name for name, is_folder in found])
-
-    return visit(root, 0)
-
-
-class Sorter:
-    """Finds which image belongs to which split and class."""
-
-    def __init__(self) -> None:
-        kinds = Image.registered_extensions().items()
-        self.suffixes = tuple(suffix for suffix, kind in kinds if kind in Image.OPEN and kind not in NOT_PICTURES)
-
-    def images(self, folder: Folder) -> Iterator[str]:
-        return (file for file in folder.files() if file.lower().endswith(self.suffixes))
-
-    def inside(self, folder: Folder) -> list[Folder]:
-        """Its folders that hold images. Unpacking an archive may have put a folder inside one of the same name."""
-        found = [child for child in folder.folders if any(self.images(child))]
-        doubled = len(found) == 1 and found[0].path.name == folder.path.name and found[0].folders
-        return self.inside(found[0]) if doubled else found
-
-    def splits(self, root: Folder) -> dict[str, list[Folder]]:
-        """Each split's class folders."""
-        folders = self.inside(root)
-        if len(folders) == 1 and folders[0].folders and not split_of(folders[0].path.name):  # an archive's outer folder
-            return self.splits(folders[0])
-        if not folders:
-            tables = f". {TABLES}" if any(file.lower().endswith((".csv", ".tsv")) for file in root.files()) else ""
-            raise UserError(
-                f"--data: {root.path} has no class folders with images, IDX files or CIFAR-10 batches{tables}"
-            )
-        # "train" may also be a class, beside "bus" and "car": a split has folders inside it.
-        splits = [folder for folder in folders if split_of(folder.path.name) and self.inside(folder)]
-        if not splits:
-            self.check_not_splits(folders)
-            return {"train": folders}
-        for other in (folder for folder in folders if not any(folder is split for split in splits)):
-            cause = "its images have no labels" if split_of(other.path.name) else "it is not named train, val or test"
-            raise UserError(f"--data: {other.path} has images, but is not a split: {cause}. Move it away. {LAYOUTS}")
-        if len({split_of(split.path.name) for split in splits}) < len(splits):
-            names = ", ".join(split.path.name for split in splits)
-            raise UserError(f"--data: {root.path} has two folders for one split: {names}")
-        return {str(split_of(split.path.name)): self.inside(split) for split in splits}
-
-    def check_not_splits(self, folders: list[Folder]) -> None:
-        """Refuse folders that may as well be splits: they are named like some, or hold the same classes."""
-        names = [folder.path.name for folder in folders]
-        words = [re.split(r"[^a-z]+", re.sub("([a-z])([A-Z])", r"\1 \2", name).lower()) for name in names]
-        # Such as train_images and test_images; but not train_station and test_tube.
-        stems = Counter(tuple(w for w in parts if not split_of(w)) for parts in words if any(map(split_of, parts)))
-        inner = Counter(child.path.name for folder in folders for child in self.inside(folder))
-        shared = sorted(name for name, count in inner.items() if count > 1)
-        if len(shared) > 1 or max(stems.values(), default=0) > 1 or all(map(split_of, names)):
-            sign = f"each holds {', '.join(shared[:3])}" if len(shared) > 1 else "they are named like splits"
-            raise UserError(
-                f"--data: {', '.join(names[:5])} in {folders[0].path.parent} would be read as the classes, but {sign}. "
-                f"If they are splits, name them train, val and test, with a folder for each class's label inside. "
-                f"If they are classes, move them into a folder named train"
-            )
-
-    def strays(self, folder: Folder, classes: set[Path]) -> Iterator[str]:
-        """Whatever is not read."""
-        if folder.path in classes:
-            yield from (file for file in folder.files() if not file.lower().endswith(self.suffixes))
-        elif not folder.entries:
-            yield f"the empty folder {folder.path}"
+def walk(path: Path, above: tuple[Path, ...] = ()) -> Folder:
+    """`above` is where the folders that hold this one really are."""
+    real = path.resolve()
+    if any(other.is_relative_to(real) for other in above):
+        raise UserError(f"--data: a link makes {path} the same folder as one that holds it; remove the link")
+    files: list[str] = []
+    folders = []
+    for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+        if len(files) >= MAX_IMAGES or len(above) > MAX_DEPTH:
+            raise UserError(f"--data: {path} is over the limit of {MAX_IMAGES:,} files, or of {MAX_DEPTH} levels")
+        if CLUTTER.fullmatch(entry.name):
+            continue
+        if entry.is_dir():
+            folders.append(walk(path / entry.name, (*above, real)))
+            files += folders[-1].files or [entry.path + os.sep]
         else:
-            for entry in folder.entries:
-                yield from self.strays(entry, classes) if isinstance(entry, Folder) else [str(folder.path / entry)]
+            files.append(entry.path)
+    return Folder(path, files, [folder for folder in folders if any(map(is_image, folder.files))])
+
+
+def inside(folder: Folder) -> list[Folder]:
+    """Its folders that hold images. Unpacking an archive may have put a folder inside one of the same name."""
+    found = folder.folders
+    doubled = len(found) == 1 and found[0].path.name == folder.path.name and found[0].folders
+    return inside(found[0]) if doubled else found
+
+
+def find_classes(root: Folder) -> dict[str, list[Folder]]:
+    """Each split's class folders."""
+    folders = inside(root)
+    if len(folders) == 1 and folders[0].folders and not split_of(folders[0].path.name):  # an archive's outer folder
+        return find_classes(folders[0])
+    if not folders:
+        tables = f". {readers.TABLES}" if any(file.lower().endswith((".csv", ".tsv")) for file in root.files) else ""
+        raise UserError(f"--data: {root.path} has no class folders with images, IDX files or CIFAR-10 batches{tables}")
+    # "train" may also be a class, beside "bus" and "car": a split has folders inside it.
+    if not any(split_of(folder.path.name) and folder.folders for folder in folders):
+        check_not_splits(folders)
+        return {"train": folders}
+    classes = {}
+    for folder in folders:
+        split = split_of(folder.path.name)
+        if not split or not folder.folders:
+            cause = "its images have no labels" if split else "it is not named train, val or test"
+            raise UserError(f"--data: {folder.path} has images, but is not a split: {cause}. Move it away. {LAYOUTS}")
+        if split in classes:
+            raise UserError(f"--data: {root.path} has two folders for one split: {[f.path.name for f in folders]}")
+        classes[split] = inside(folder)
+    return classes
+
+
+def check_not_splits(folders: list[Folder]) -> None:
+    """Refuse folders that may as well be splits: they are named like some, or hold the same classes."""
+    names = [folder.path.name for folder in folders]
+    words = [re.split(r"[^a-z]+", re.sub("([a-z])([A-Z])", r"\1 \2", name).lower()) for name in names]
+    # Such as train_images and test_images; but not train_station and test_tube.
+    stems = Counter(tuple(w for w in parts if not split_of(w)) for parts in words if any(map(split_of, parts)))
+    inner = Counter(child.path.name for folder in folders for child in inside(folder))
+    shared = sorted(name for name, count in inner.items() if count > 1)
+    if len(shared) > 1 or max(stems.values(), default=0) > 1 or all(map(split_of, names)):
+        sign = f"each holds {', '.join(shared[:3])}" if len(shared) > 1 else "they are named like splits"
+        raise UserError(
+            f"--data: {', '.join(names[:5])} in {folders[0].path.parent} would be read as the classes, but {sign}. "
+            f"If they are splits, name them train, val and test, with a folder for each class's label inside. "
+            f"If they are classes, move them into a folder named train"
+        )
 
 
 class Header(NamedTuple):
@@ -154,80 +117,47 @@ def read_header(file: str) -> Header:
         return Header(image.size[::-1] if turned else image.size, Image.getmodebase(image.mode) != "L", depth, note)
 
 
-def decode(file: str, size: tuple[int, int], channels: int) -> tuple[Array, bool]:
-    """[rows, columns, channels] on the file's own scale, and whether it has transparent pixels."""
+def decode(file: str, size: tuple[int, int], channels: int, changes: Counter[str]) -> Array:
+    """[rows, columns, channels] on the file's own scale. It counts what it does to the image in `changes`."""
     # Opened here, since Pillow scrambles an uncompressed TIFF that it maps by name and then has to turn.
     with reading(file), open(file, "rb") as raw, Image.open(raw) as opened:
         image = ImageOps.exif_transpose(opened)
-        transparent = False
         if image.mode.startswith(("I", "F")):
             image = Image.fromarray(np.asarray(image, np.float32))
-        else:
-            if image.has_transparency_data:
-                layer = image.convert("RGBA")
-                transparent = np.asarray(layer)[..., 3].min() < 255
-                image = Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer)
-                if transparent and np.asarray(image).min() == 255 and np.asarray(layer)[..., 3].max() > 0:
-                    raise UserError(
-                        f"--data: {file} is white on transparent, and is read on white; give it a background"
-                    )
+        elif image.has_transparency_data:
+            layer = image.convert("RGBA")
+            alpha = np.asarray(layer)[..., 3]
+            image = Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer)
+            changes["have transparent pixels, and are laid on white"] += int(alpha.min() < 255)
+            if alpha.min() < 255 and alpha.max() > 0 and np.asarray(image).min() == 255:
+                raise UserError(f"--data: {file} is white on transparent, and is read on white; give it a background")
+        if image.mode != "F":
             image = image.convert("RGB" if channels == 3 else "L")
         method = Image.Resampling.BOX if image.width >= size[0] else Image.Resampling.BILINEAR
-        return np.asarray(image.resize(size, method)).reshape(size[1], size[0], -1), transparent
+        return np.asarray(image.resize(size, method)).reshape(size[1], size[0], -1)
 
 
-def check_no_folder_twice(files: list[str]) -> None:
-    seen: dict[str, str] = {}
-    for folder in dict.fromkeys(map(os.path.dirname, files)):
-        if (first := seen.setdefault(os.path.realpath(folder), folder)) != folder:
-            raise UserError(f"--data: a link makes {folder} the same folder as {first}; remove the link")
-
-
-def read_folders(root: Folder, options: ImageOptions, notes: list[str]) -> Splits:
-    sorter = Sorter()
-    classes = sorter.splits(root)
-    files = {split: [list(sorter.images(folder)) for folder in folders] for split, folders in classes.items()}
-    everything = [file for by_class in files.values() for members in by_class for file in members]
-    strays = list(sorter.strays(root, {folder.path for folders in classes.values() for folder in folders}))
-    for suffix, count in Counter(os.path.splitext(file)[1].lower() for file in strays).most_common(8):
-        example = next(file for file in strays if os.path.splitext(file)[1].lower() == suffix)
-        notes.append(
-            f"left out, as not an image in a class folder: {example}" + f" and {count - 1:,} like it" * (count > 1)
-        )
-    check_no_folder_twice(everything)
-    class_paths = {str(folder.path) for folders in classes.values() for folder in folders}
-    if nested := next((file for file in everything if os.path.dirname(file) not in class_paths), None):
-        notes.append(f"images in folders inside a class's folder are read too, such as {nested}")
+def read_images(root: Path, files: list[str], options: ImageOptions, notes: list[str]) -> Array:
+    """[count, rows, columns, channels], at the commonest size unless `options` give one."""
     if options.size:  # before any file is opened
-        options.check(root.path, len(everything) * options.size**2 * (options.channels or 1))
-    kinds: dict[Header, Header] = {}  # one object for each, to keep the memory small
-    headers = [kinds.setdefault(header := read_header(file), header) for file in everything]
+        options.check(root, len(files) * options.size**2 * (options.channels or 1))
+    headers = list(map(read_header, files))
     sizes = Counter(header.size for header in headers)
-    depths = {header.depth for header in kinds}
     size = (options.size, options.size) if options.size else sizes.most_common(1)[0][0]
-    channels = options.channels or (3 if any(header.colour for header in kinds) else 1)
-    dtype = np.dtype(np.uint8 if depths == {"8-bit"} else np.float32)
-    options.check(root.path, len(everything) * size[0] * size[1] * channels * dtype.itemsize)
-    images = np.empty((len(everything), size[1], size[0], channels), dtype)
-    transparent = 0
-    for i, file in enumerate(everything):
-        images[i], see_through = decode(file, size, channels)
-        transparent += see_through
+    channels = options.channels or (3 if any(header.colour for header in headers) else 1)
+    dtype = np.dtype(np.uint8 if all(header.depth == "8-bit" for header in headers) else np.float32)
+    options.check(root, len(files) * size[0] * size[1] * channels * dtype.itemsize)
+    images = np.empty((len(files), size[1], size[0], channels), dtype)
+    changes = Counter(header.note for header in headers if header.note)
+    for i, file in enumerate(files):
+        images[i] = decode(file, size, channels, changes)
     if len(sizes) > 1:
         notes.append(f"the images have {len(sizes):,} sizes, and all are resized to {size[0]}x{size[1]}")
-    if transparent:
-        notes.append(f"{transparent:,} images have transparent pixels, and are laid on white")
-    notes += [f"{count:,} images {note}" for note, count in Counter(h.note for h in headers).items() if note]
-    images = to_one_scale(root.path, images, headers)
+    notes += [f"{count:,} images {change}" for change, count in changes.items() if count]
+    images = to_one_scale(root, images, headers)
     if not options.channels and all((part == part[..., :1]).all() for part in np.array_split(images, 64)):
-        images = images[..., :1]  # grey, saved as colour
-    splits = {}
-    first = 0
-    for split, by_class in files.items():
-        labels = np.repeat(np.arange(len(by_class)), [len(members) for members in by_class])
-        splits[split] = Split(images[first : first + len(labels)], labels, [f.path.name for f in classes[split]])
-        first += len(labels)
-    return splits
+        return images[..., :1]  # grey, saved as colour
+    return images
 
 
 def to_one_scale(root: Path, images: Array, headers: list[Header]) -> Array:
@@ -235,17 +165,35 @@ def to_one_scale(root: Path, images: Array, headers: list[Header]) -> Array:
     depths = {header.depth for header in headers}
     deep_colour = np.array([header.note == DEEP_COLOUR for header in headers])
     if deep_colour.any() and images[deep_colour].max() < 64:
-        raise UserError(
-            f"--data: {root} has 16-bit colour images whose upper 8 bits are nearly empty; save them as .npz"
-        )
-    if depths == {"8-bit"}:
-        return images
-    if not np.isfinite(images).all():
-        raise UserError(f"--data: some pixels in {root} are NaN or infinite")
+        raise UserError(f"--data: {root} has 16-bit colour whose upper 8 bits are nearly empty; save it as .npz")
     if len(depths) > 1:
         deep = np.array([header.depth != "8-bit" for header in headers])
         if "float" in depths or not 2**14 <= images[deep].max() < 2**16:
             found = " and ".join(sorted(depths))
             raise UserError(f"--data: {root} mixes {found} images, and their common scale is unclear; save them alike")
         images[deep] = (images[deep] / 257).round()
-    return as_bytes(images, white=2**16 - 1)
+    return readers.as_bytes(root, images, white=2**16 - 1)
+
+
+def read_folders(root: Folder, options: ImageOptions, notes: list[str]) -> Splits:
+    files: list[str] = []
+    labelled = {}
+    for split, folders in find_classes(root).items():
+        members = [list(filter(is_image, folder.files)) for folder in folders]
+        files += itertools.chain(*members)
+        labelled[split] = np.repeat([folder.path.name for folder in folders], list(map(len, members)))
+        if nested := [child.path for folder in folders for child in folder.folders]:
+            notes.append(f"images in folders inside a class's folder are read too, such as those in {nested[0]}")
+    seen: dict[str, str] = {}
+    for folder in dict.fromkeys(map(os.path.dirname, files)):
+        if (first := seen.setdefault(os.path.realpath(folder), folder)) != folder:
+            raise UserError(f"--data: a link makes {folder} the same folder as {first}; remove the link")
+    strays = defaultdict(list)  # by suffix
+    for file in sorted(set(root.files) - set(files)):
+        strays[os.path.splitext(file)[1].lower()].append(file)
+    for first, *rest in sorted(strays.values(), key=len, reverse=True)[:8]:
+        more = f" and {len(rest):,} like it" if rest else ""
+        notes.append(f"left out, as not an image in a class folder: {first}{more}")
+    images = read_images(root.path, files, options, notes)
+    parts = np.split(images, np.cumsum([len(labels) for labels in labelled.values()])[:-1])
+    return {split: Split(part, labelled[split]) for split, part in zip(labelled, parts, strict=True)}

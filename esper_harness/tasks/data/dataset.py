@@ -1,13 +1,15 @@
 """Decode a data set once into one file, which every process maps, and cut batches from it."""
 
 import errno
-import hashlib
 import math
 import os
 import shutil
 import sys
 import tempfile
+import unicodedata
+import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from torch import Tensor
 from esper_core import UserError
 from esper_harness.base.files import atomic, cache_folder, digest, printable
 from esper_harness.tasks.data import class_folders, readers, shapes
+from esper_harness.tasks.data.class_folders import Folder
 from esper_harness.tasks.data.readers import Array, DamagedData, ImageOptions, Split, Splits
 
 SPLITS = ("train", "val", "test")
@@ -45,11 +48,8 @@ def download(source: str) -> Path:
                 f"could not download {source} ({str(error).strip().splitlines()[-1]}). "
                 f"Get it another way, and pass --data with the folder that holds {what}"
             ) from error
-        try:
+        with suppress(OSError):  # another job was first
             Path(scratch, source).rename(root)
-        except OSError:
-            if not root.exists():
-                raise
     return root
 
 
@@ -59,8 +59,6 @@ def prepare_data(source: str, path: Path | None, options: ImageOptions, context:
         raise UserError("--data: text environments need a text file, such as Tiny Shakespeare or TinyStories")
     if path is not None and not path.exists():
         raise UserError(f"--data: {path} does not exist")
-    if path is not None and path.is_file() and path.suffix.lower() in (".pt", ".pth"):
-        raise UserError(f"--data: {path} is in torch's format; save images and labels as .npz: np.savez(f, x=x, y=y)")
     if path is not None or source == "shapes":
         return decode_once(path, options, context)
     try:
@@ -72,84 +70,73 @@ def prepare_data(source: str, path: Path | None, options: ImageOptions, context:
 
 
 def decode_once(path: Path | None, options: ImageOptions, context: int) -> Path:
-    tree = class_folders.walk(path) if path and path.is_dir() else None
-    code = [
-        Path(str(module.__file__)).read_bytes() for module in (sys.modules[__name__], class_folders, readers, shapes)
-    ]
-    file = cache_folder() / "data" / f"{digest(stamp(path, tree), options.size, options.channels, context, *code)}.pt"
-    if file.exists():
-        options.check(path or Path("shapes"), file.stat().st_size)
-        if is_whole(file):
-            return file
+    tree = list_files(path) if path else None
+    stamps = map(stamp, tree.files if tree else ())
+    code = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]
+    file = cache_folder() / "data" / f"{digest(*stamps, options.size, options.channels, context, *code)}.pt"
+    if is_whole(file):
+        options.check(path or "shapes", file.stat().st_size)
+        return file
     notes: list[str] = []
-    if path is None:
+    if tree is None:
         content = pack_images(Path("shapes"), draw_shapes(options), notes)
     elif context:
-        content = pack_text(path, readers.read_text(path, options), context)
-    elif arrays := readers.read_arrays(path, tree.files() if tree else (), options, notes):
-        check_one_scale(path, arrays)
-        content = pack_images(path, arrays, notes)
+        content = pack_text(tree.path, readers.read_text(tree.path, options), context)
+    elif splits := readers.read_arrays(tree.path, tree.files, options, notes):
+        check_one_scale(tree.path, splits)
+        content = pack_images(tree.path, splits, notes)
     else:
-        assert tree is not None
         splits = class_folders.read_folders(tree, options, notes)
         if any(split.images.dtype != np.uint8 for split in splits.values()):  # 8-bit files have one scale
-            check_one_scale(path, splits)
-        content = pack_images(path, splits, notes)
+            check_one_scale(tree.path, splits)
+        content = pack_images(tree.path, splits, notes)
         if content["classes"] != sorted(content["classes"]):
             notes.append("the classes are in the order of their numbers; torchvision's ImageFolder puts 10 before 2")
-    content |= {"notes": list(map(printable, notes)), "fingerprint": fingerprint(content)}
-    content["checksum"] = checksum(content)
+    tensors = [value for value in content.values() if isinstance(value, Tensor)]
+    fingerprint = digest(context, *(t.shape for t in tensors), *(t.numpy().data for t in tensors))
     with atomic(file) as output:
-        size = sum(value.nbytes for value in content.values() if isinstance(value, Tensor))
-        if shutil.disk_usage(file.parent).free < size:  # torch.save would hide the cause
+        if shutil.disk_usage(file.parent).free < sum(t.nbytes for t in tensors):  # torch.save would hide the cause
             raise OSError(errno.ENOSPC, "No space left on device")
-        torch.save(content, output)
+        torch.save(content | {"context": context, "notes": notes, "fingerprint": fingerprint}, output)
     return file
 
 
-def stamp(path: Path | None, tree: class_folders.Folder | None) -> str:
-    """It changes when any of the data's files does."""
-    files = tree.files() if tree else [str(path)] if path else []
-    if path and readers.IDX_NAME.fullmatch(path.name):
-        files = [str(path.parent / name) for name in readers.idx_names(path.parent)]
-    hasher = hashlib.sha256()
-    for file in files:
-        status = os.stat(file) if os.path.exists(file) else os.lstat(file)  # a link may lead nowhere
-        hasher.update(ascii((os.path.abspath(file), status.st_size, status.st_mtime_ns)).encode())
-    return hasher.hexdigest()
+def list_files(path: Path) -> Folder:
+    """One IDX file stands for all those beside it."""
+    if readers.IDX_NAME.fullmatch(path.name):
+        beside = [file for file in sorted(path.parent.glob("[!.]*")) if "ubyte" in file.name.lower()]
+        return Folder(path.parent, [str(file) for file in beside if file.is_file()], [])
+    return class_folders.walk(path) if path.is_dir() else Folder(path, [str(path)], [])
 
 
-def fingerprint(content: dict[str, Any]) -> str:
-    tensors = [value for value in content.values() if isinstance(value, Tensor)]
-    return digest(content["context"], *(t.shape for t in tensors), *(t.numpy().data for t in tensors))
-
-
-def checksum(content: dict[str, Any]) -> str:
-    """Of all but the tensors' values, which the fingerprint covers."""
-    return digest([(key, getattr(value, "dtype", value)) for key, value in content.items() if key != "checksum"])
+def stamp(file: str) -> str:
+    """It changes when the file does."""
+    status = os.stat(file) if os.path.exists(file) else os.lstat(file)  # a link may lead nowhere
+    return ascii((os.path.abspath(file), status.st_size, status.st_mtime_ns))
 
 
 def is_whole(file: Path) -> bool:
+    """Torch's files are zip archives, with a checksum for each part."""
     try:
-        content = torch.load(file, mmap=True, weights_only=True)
-        return (content["fingerprint"], content["checksum"]) == (fingerprint(content), checksum(content))
-    except Exception:  # a damaged archive can raise nearly anything
+        with zipfile.ZipFile(file) as archive:
+            return archive.testzip() is None
+    except Exception:  # it is missing; and a damaged archive can raise nearly anything
         return False
 
 
 def draw_shapes(options: ImageOptions) -> Splits:
     size = options.size or 14
     splits = {}
-    options.check(Path("shapes"), sum(SHAPES_COUNTS) * size * size * (options.channels or 1))
+    options.check("shapes", sum(SHAPES_COUNTS) * size * size * (options.channels or 1))
     for seed, (split, count) in enumerate(zip(SPLITS, SHAPES_COUNTS, strict=True)):
         images, labels = shapes.draw_shapes(count, size, seed)
-        splits[split] = Split(readers.resize("shapes", images, options), labels, list(shapes.CLASSES))
+        splits[split] = Split(readers.resize("shapes", images, options), np.array(shapes.CLASSES)[labels])
     return splits
 
 
 def check_one_scale(path: Path, splits: Splits) -> None:
     """Arrays say nothing of their scale, so splits that were scaled apart show only in their values."""
-    samples = {name: x[:: max(1, x.size // readers.CHUNK)].astype(np.float32) for name, (x, _, _) in splits.items()}
+    samples = {name: x[:: max(1, x.size // readers.CHUNK)].astype(np.float32) for name, (x, _) in splits.items()}
     spreads = [x.std() for x in samples.values()]
     widths = [np.ptp(x) for x in samples.values()]
     stretched = max(spreads) > 1.8 * min(spreads) and max(widths) > 1.8 * min(widths)
@@ -170,32 +157,35 @@ def pack_text(path: Path, text: readers.Array, context: int) -> dict[str, Any]:
         raise UserError(f"--data: {path} has no variation: it repeats one byte")
     parts = np.split(text, [len(text) - 2 * held_out, len(text) - held_out])
     tensors = {f"{split}_x": torch.from_numpy(part.copy()) for split, part in zip(SPLITS, parts, strict=True)}
-    return tensors | {
-        "classes": [str(byte) for byte in range(256)],
-        "context": context,
-        "mean": [],
-        "std": [],
-        "range": [],
-    }
+    return tensors | {"classes": list(map(str, range(256))), "mean": [], "std": [], "range": []}
+
+
+def class_name(label: str | bytes | float) -> str:
+    """In one Unicode form, since macOS and Linux save accents differently. A byte that is not UTF-8 becomes \\xNN."""
+    if not isinstance(label, str | bytes):
+        return str(int(label))
+    return unicodedata.normalize("NFC", os.fsencode(label).decode(errors="backslashreplace"))
 
 
 def number_classes(path: Path, splits: Splits) -> tuple[list[str], dict[str, Array]]:
     """The classes' names in order, and each split's labels as indices into them."""
-    names = {split: list(map(readers.class_name, part.names)) for split, part in splits.items()}
-    classes = sorted(set(names["train"]))
+    found = np.unique(splits["train"].labels)
+    if len(found) > readers.MAX_CLASSES:
+        raise UserError(f"--data: {len(found):,} classes are over the limit of {readers.MAX_CLASSES:,}")
+    classes = sorted(set(map(class_name, found)))
     if all(name.removeprefix("-").isdecimal() for name in classes):
         classes.sort(key=int)
     if len(classes) < 2:
         raise UserError(f"--data: {path} has only the class {classes[0]!r}")
-    if len(classes) > readers.MAX_CLASSES:
-        raise UserError(f"--data: {len(classes):,} classes are over the limit of {readers.MAX_CLASSES:,}")
     numbers = {name: i for i, name in enumerate(classes)}
+    labels = {}
     for split in splits:
-        if unknown := sorted(set(names[split]) - numbers.keys()):
+        values, indices = np.unique(splits[split].labels, return_inverse=True)
+        names = list(map(class_name, values))
+        if unknown := sorted(set(names) - numbers.keys()):
             raise UserError(f"--data: the {split} split of {path} has classes that train lacks: {unknown[:5]}")
-    return classes, {
-        split: np.array([numbers[name] for name in names[split]])[splits[split].labels] for split in splits
-    }
+        labels[split] = np.array([numbers[name] for name in names])[indices]
+    return classes, labels
 
 
 def hold_out(path: Path, labels: Array, classes: list[str], parts: int) -> Array:
@@ -232,7 +222,7 @@ def pack_images(path: Path, splits: Splits, notes: list[str]) -> dict[str, Any]:
             images[split] = images["train"][owner == part]
             labels[split] = labels["train"][owner == part]
         notes.append(f"{' and '.join(missing)}: taken from the training images")
-    content: dict[str, Any] = {"classes": classes, "context": 0}
+    content: dict[str, Any] = {"classes": classes}
     for split in SPLITS:
         # A copy, unless it is a whole array of its own: torch.save would write all that a view is cut from.
         content[f"{split}_x"] = torch.from_numpy(np.require(images.pop(split), requirements=["C", "W", "O"]))
@@ -248,6 +238,7 @@ class Data:
 
     def __init__(self, file: Path, device: torch.device) -> None:
         content = torch.load(file, mmap=True, weights_only=True)
+        self.file = file
         self.device = device
         self.fingerprint = content["fingerprint"]
         self.context = content["context"]
@@ -260,6 +251,12 @@ class Data:
             for split in SPLITS:  # windows that share one byte: the last label of one is the first input of the next
                 self.tensors[f"{split}_x"] = self.tensors[f"{split}_x"].unfold(0, self.context + 1, self.context)
         self.shape = (self.context,) if self.context else tuple(self.tensors["train_x"].permute(0, 3, 1, 2).shape[1:])
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # environments read it from streams of their own
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Each process maps the file for itself."""
+        return Data, (self.file, self.device)
 
     def summary(self) -> str:
         """What was found, for the user to check."""
@@ -268,9 +265,8 @@ class Data:
             return f"Data: text, in windows of {self.context} bytes: {sizes}."
         names = ", ".join(map(printable, self.classes[:5])) + ", ..." * (len(self.classes) > 5)
         found = f"{sizes} images of shape {self.shape}, from {self.range[0]:.4g} to {self.range[1]:.4g}"
-        return "\n".join(
-            [f"Data: {found}. {len(self.classes):,} classes: {names}", *(f"Note: {n}" for n in self.notes)]
-        )
+        notes = [f"Note: {printable(note)}" for note in self.notes]
+        return "\n".join([f"Data: {found}. {len(self.classes):,} classes: {names}", *notes])
 
     def about(self) -> dict[str, Any]:
         """What the user of an exported model has to know."""

@@ -10,10 +10,9 @@ import os
 import pickle
 import re
 import struct
-import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,17 +37,17 @@ LABEL_WORDS = ("y", "labels", "label", "targets", "target")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".xls", ".xlsx", ".ods", ".parquet", ".feather", ".arff")
 TABLES = "A table is not a --data format: load it in your own training loop, as examples/own_loop.py does its data"
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar", ".zst")
+NOT_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")  # Pillow knows their suffixes, and cannot decode them
 MAX_IMAGES, MAX_CLASSES = 20_000_000, 100_000
 CHUNK = 2**22  # numbers that are converted at a time
-IDX_NAME = re.compile(r"(.*?)[-_.]?(images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.IGNORECASE)
+IDX_NAME = re.compile(r".*(images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.IGNORECASE)
 IDX_TYPES = ((8, "u1"), (9, "i1"), (11, ">i2"), (12, ">i4"), (13, ">f4"), (14, ">f8"))
 DAMAGE = (OSError, EOFError, ValueError, KeyError, SyntaxError, struct.error, zlib.error, zipfile.BadZipFile)
 
 
 class Split(NamedTuple):
     images: Array  # [count, rows, columns, channels]
-    labels: Array  # indices into `names`
-    names: list[str]
+    labels: Array  # [count]: numbers or names
 
 
 Splits = dict[str, Split]  # by "train", "val" and "test"
@@ -64,7 +63,7 @@ class ImageOptions:
     channels: int | None = None
     max_gb: float = 4.0
 
-    def check(self, path: Path, size_bytes: float) -> None:
+    def check(self, path: Path | str, size_bytes: float) -> None:
         if size_bytes > self.max_gb * 1e9:
             raise UserError(
                 f"{path} would take {size_bytes / 1e9:.3g} GB in memory, over the limit of {self.max_gb:g} GB; "
@@ -80,13 +79,14 @@ def reading(path: Path | str) -> Iterator[None]:
         raise DamagedData(f"{path} is damaged or unreadable: {error}") from error
 
 
-def split_of(word: str) -> str | None:
-    return next((split for split, names in SPLIT_NAMES if word.lower() in names), None)
+def split_of(*words: str) -> str:
+    """The split that the first such word names, or ""."""
+    return next((split for word in words for split, names in SPLIT_NAMES if word.lower() in names), "")
 
 
-def class_name(name: str | bytes) -> str:
-    """In one Unicode form, since macOS and Linux save accents differently. A byte that is not UTF-8 becomes \\xNN."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+def is_image(file: str) -> bool:
+    kind = Image.registered_extensions().get(os.path.splitext(file)[1].lower())
+    return kind in Image.OPEN and kind not in NOT_PICTURES
 
 
 def is_text(path: Path) -> bool:
@@ -102,8 +102,8 @@ def refuse_other_formats(path: Path) -> None:
     numbers = sum(re.fullmatch(rb"[-+]?[\d.]*\d([eE][-+]?\d+)?", cell) is not None for cell in cells)
     if suffixes[-1] in ARCHIVE_SUFFIXES and suffixes[0] not in TABLE_SUFFIXES:
         raise UserError(f"--data: {path} is an archive; unpack it, and name the folder")
-    if suffixes[-1] == ".npy":
-        raise UserError(f"--data: {path} is one array; save images and labels together as .npz: np.savez(f, x=x, y=y)")
+    if suffixes[-1] in (".npy", ".pt", ".pth"):
+        raise UserError(f"--data: {path} is not read; save images and labels together as .npz: np.savez(f, x=x, y=y)")
     if suffixes[-1] in Image.registered_extensions():
         raise UserError(f"--data: {path} is one file of another format; name a folder of class folders, or an .npz")
     if set(suffixes) & set(TABLE_SUFFIXES) or (numbers > 0.7 * len(cells) and start.count(b"\n") > 1):
@@ -120,55 +120,44 @@ def read_text(path: Path, options: ImageOptions) -> Array:
         text = io.TextIOWrapper(file, encoding, "surrogateescape")
         start = text.read(2**16)
         if "\0" in start or "\0" in (rest := text.read()):
+            refuse_other_formats(path)
             raise UserError(f"--data: {path} holds NUL bytes, so it is not text. Unpack it, if it is an archive")
         return np.frombuffer((start + rest).encode(errors="surrogateescape"), np.uint8)
 
 
-def read_arrays(path: Path, files: Iterable[str], options: ImageOptions, notes: list[str]) -> Splits | None:
-    """None for a folder that has neither IDX files nor CIFAR-10 batches. `files` is all that a folder holds."""
-    if (splits := find_arrays(path, files, options, notes)) is None:
-        return None
-    if all(x.shape[3] in (2, 4) for x, _, _ in splits.values()):
-        opaque = all(x[..., -1].min() == x[..., -1].max() for x, _, _ in splits.values())
-        if opaque or options.channels:
-            splits = {name: split._replace(images=split.images[..., :-1]) for name, split in splits.items()}
-        if not opaque:
-            notes.append("the last band varies; it is " + ("dropped" if options.channels else "kept as a channel"))
-    return {name: split._replace(images=resize(str(path), split.images, options)) for name, split in splits.items()}
-
-
-def find_arrays(path: Path, files: Iterable[str], options: ImageOptions, notes: list[str]) -> Splits | None:
-    if path.suffix.lower() == ".npz" and path.is_file():
-        return read_npz(path, options, notes)
-    if IDX_NAME.fullmatch(path.name):
-        return read_idx(path.parent, options)
-    if not path.is_dir():
+def read_arrays(path: Path, files: list[str], options: ImageOptions, notes: list[str]) -> Splits:
+    """Nothing, for a folder that has neither IDX files nor CIFAR-10 batches among its `files`."""
+    if path.is_dir():
+        splits = read_data_set(path, files, options, notes)
+    elif path.suffix.lower() == ".npz":
+        splits = read_npz(path, options, notes)
+    else:
         refuse_other_formats(path)
         raise UserError(f"--data: {path} is not a folder, an .npz or an IDX file; for text use --env-id text")
-    # torchvision keeps its files up to two folders below the root that it was given.
-    folders = [path, *sorted(path.glob("*/")), *sorted(path.glob("*/raw/"))]
-    for candidates in (folders[:1], folders[1:]):
-        idx = [f for f in candidates if f.is_dir() and any(map(IDX_NAME.fullmatch, idx_names(f)))]
-        cifar = [f for f in candidates if (f / "data_batch_1").is_file()]
-        if len(idx + cifar) > 1:
-            advice = "name one or, if they are splits of one, put their files into one folder"
-            raise UserError(f"--data: {path} holds several data sets ({', '.join(map(str, idx + cifar))}); {advice}")
-        if idx or cifar:
-            unread = [file for file in map(Path, files) if looks_like_data(file, (idx + cifar)[0])]
-            if unread:
-                notes.append(f"only {(idx + cifar)[0]} is read. Left out: {unread[0]}, and {len(unread) - 1:,} more")
-            return read_idx(idx[0], options) if idx else read_cifar(cifar[0], options)
-    return None
+    if all(images.shape[3] in (2, 4) for images, _ in splits.values()):
+        opaque = all(images[..., -1].min() == images[..., -1].max() for images, _ in splits.values())
+        if opaque or options.channels:
+            splits = {name: Split(images[..., :-1], labels) for name, (images, labels) in splits.items()}
+        if not opaque:
+            notes.append("the last band varies; it is " + ("dropped" if options.channels else "kept as a channel"))
+    return {name: Split(resize(path, images, options), labels) for name, (images, labels) in splits.items()}
 
 
-def looks_like_data(file: Path, read_folder: Path) -> bool:
-    if "ubyte" in file.name.lower():
-        return file.parent != read_folder or not IDX_NAME.fullmatch(file.name)
-    return file.suffix.lower() in Image.registered_extensions()
-
-
-def idx_names(folder: Path) -> list[str]:
-    return sorted(name for name in os.listdir(folder) if "ubyte" in name.lower() and not name.startswith("."))
+def read_data_set(root: Path, files: list[str], options: ImageOptions, notes: list[str]) -> Splits:
+    """The IDX files or CIFAR-10 batches in `root`, or else below it, where torchvision keeps them."""
+    idx = [Path(file) for file in files if IDX_NAME.fullmatch(os.path.basename(file))]
+    cifar = [Path(file).parent for file in files if os.path.basename(file) == "data_batch_1"]
+    folders = [*dict.fromkeys(file.parent for file in idx), *cifar]
+    folders = [folder for folder in folders if folder == root] or folders
+    if not folders:
+        return {}
+    if len(folders) > 1:
+        advice = "name one or, if they are splits of one, put their files into one folder"
+        raise UserError(f"--data: {root} holds several data sets ({', '.join(map(str, folders))}); {advice}")
+    idx = [file for file in idx if file.parent == folders[0]]
+    if unread := [file for file in files if is_image(file) or ("ubyte" in file.lower() and Path(file) not in idx)]:
+        notes.append(f"only {folders[0]} is read. Left out: {unread[0]}, and {len(unread) - 1:,} more")
+    return read_idx(idx, options) if idx else read_cifar(folders[0], options)
 
 
 def chunks(images: Array) -> list[slice]:
@@ -176,11 +165,13 @@ def chunks(images: Array) -> list[slice]:
     return [slice(first, first + step) for first in range(0, len(images), step)]
 
 
-def as_bytes(images: Array, white: int = 255) -> Array:
+def as_bytes(source: Path | str, images: Array, white: int = 255) -> Array:
     """Bytes, if these are 8-bit pixel values on a scale of 1, 255 or `white`. Otherwise the same values, as float32."""
     if images.dtype == np.uint8:
         return images
     low, high = float(images.min()), float(images.max())
+    if not math.isfinite(high - low):
+        raise UserError(f"{source}: some pixels are NaN or infinite")
     factor = 255 if high <= 1 else 1 if high <= 255 else 255 / white
     if low >= 0 and high <= white:
         pixels = np.empty(images.shape, np.uint8)
@@ -209,8 +200,8 @@ def channels_last(source: str, images: Array) -> Array:
     return images
 
 
-def numbered(source: str, labels: Array, count: int) -> tuple[Array, list[str]]:
-    """Each label as an index, and the names that the indices stand for."""
+def plain_labels(source: str, labels: Array, count: int) -> Array:
+    """A whole number or a name for each image."""
     if labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "buif":
         if (np.count_nonzero(labels, 1) == 1).all() and (labels.sum(1) == 1).all():
             labels = labels.argmax(1)
@@ -219,11 +210,7 @@ def numbered(source: str, labels: Array, count: int) -> tuple[Array, list[str]]:
     whole = labels.dtype.kind == "f" and np.isfinite(labels).all() and (labels == labels.round()).all()
     if labels.dtype.kind not in "buiSU" and not whole:
         raise UserError(f"{source}: labels must be whole numbers or strings; some are fractions, NaN or neither")
-    values, indices = np.unique(labels.reshape(-1), return_inverse=True)
-    if len(values) > MAX_CLASSES:
-        raise UserError(f"{source}: {len(values):,} different labels are over the limit of {MAX_CLASSES:,} classes")
-    is_text = labels.dtype.kind in "SU"
-    return indices, [class_name(value).strip() if is_text else str(int(value)) for value in values.tolist()]
+    return np.strings.strip(labels.ravel()) if labels.dtype.kind in "SU" else labels.ravel()
 
 
 def conform(source: str, images: Array, labels: Array, options: ImageOptions) -> Split:
@@ -231,19 +218,16 @@ def conform(source: str, images: Array, labels: Array, options: ImageOptions) ->
     images = channels_last(source, images)
     if len(images) > MAX_IMAGES:
         raise UserError(f"{source}: {len(images):,} images are over the limit of {MAX_IMAGES:,}")
-    indices, names = numbered(source, labels, len(images))
-    if not math.isfinite(float(images.max()) - float(images.min())):
-        raise UserError(f"{source}: some pixels are NaN or infinite")
-    options.check(Path(source), images.size * (1 if images.dtype == np.uint8 else min(4, 2 * images.itemsize)))
-    return Split(as_bytes(images), indices, names)
+    options.check(source, images.size * (1 if images.dtype == np.uint8 else min(4, 2 * images.itemsize)))
+    return Split(as_bytes(source, images), plain_labels(source, labels, len(images)))
 
 
-def resize(source: str, images: Array, options: ImageOptions) -> Array:
+def resize(source: Path | str, images: Array, options: ImageOptions) -> Array:
     size = (options.size, options.size) if options.size else images.shape[1:3]
     channels = options.channels or images.shape[3]
     if (*size, channels) == images.shape[1:]:
         return images
-    options.check(Path(source), len(images) * math.prod(size) * channels * images.itemsize)
+    options.check(source, len(images) * math.prod(size) * channels * images.itemsize)
     resized = np.empty((len(images), *size, channels), images.dtype)
     for part in chunks(images if images[0].size > resized[0].size else resized):
         x = torch.from_numpy(images[part].astype(np.float32)).permute(0, 3, 1, 2)
@@ -254,60 +238,55 @@ def resize(source: str, images: Array, options: ImageOptions) -> Array:
     return resized
 
 
-def pair_up(path: Path, found: dict[tuple[str, str], list[Any]]) -> dict[str, tuple[Any, Any]]:
-    """Match each split's images with its labels."""
-    for (split, role), names in found.items():
-        other = "labels" if role == "images" else "images"
-        if len(names) > 1:
-            raise UserError(f"{path}: {' and '.join(map(str, names))} could each be the {split} {role}; keep one")
-        if (split, other) not in found:
-            raise UserError(f"{path}: {names[0]} has no matching {other}")
-    return {split: (found[split, "images"][0], found[split, "labels"][0]) for split, _ in found}
+def name_parts(name: str) -> tuple[str, list[str]]:
+    """The split that an array's or a file's name gives, and its other words."""
+    words = re.split(r"[-_. ]", {"arr_0": "x", "arr_1": "y"}.get(name, name).lower())
+    return split_of(*words) or "train", [word for word in words if not split_of(word)]
+
+
+def pair_up(path: Path, images: list[str], labels: list[str]) -> dict[str, tuple[str, str]]:
+    """The names of each split's images and labels."""
+    pairs = {}
+    for split in dict.fromkeys(name_parts(name)[0] for name in images + labels):
+        x, y = ([name for name in names if name_parts(name)[0] == split] for names in (images, labels))
+        if not x or not y:
+            raise UserError(f"{path}: {(x or y)[0]} has no matching {'labels' if x else 'images'}")
+        if len(x) > 1 or len(y) > 1:
+            raise UserError(f"{path}: {' and '.join(x if len(x) > 1 else y)} could each be the {split} data; keep one")
+        pairs[split] = x[0], y[0]
+    return pairs
 
 
 def read_npz(path: Path, options: ImageOptions, notes: list[str]) -> Splits:
     with reading(path), zipfile.ZipFile(path) as archive, np.load(path) as arrays:
         options.check(path, sum(member.file_size for member in archive.infolist()))
-        pairs = pair_up(path, npz_roles(path, arrays, notes))
+        words = {name: name_parts(name)[1] for name in arrays}
+        images = [name for name in arrays if " ".join(words[name]) in IMAGE_WORDS]
+        labels = [name for name in arrays if " ".join(words[name]) in LABEL_WORDS]
+        expected = "expected arrays x and y, or x_train, y_train, x_val, y_val, x_test and y_test"
+        if not images or "arr_2" in arrays:
+            raise UserError(f"{path}: {expected}; found {list(arrays)}")
+        others = [name for name in arrays if name not in images + labels]
+        for x, y in itertools.permutations(others, 2):
+            named = set(words[x]) & set(IMAGE_WORDS) and set(words[y]) & set(LABEL_WORDS)
+            if named and arrays[x].ndim > 2 and len(arrays[x]) > 1:
+                raise UserError(f"{path}: {x} and {y} look like a split, but not which one; {expected}")
+        if others:
+            notes.append(f"left out the arrays {', '.join(others)}")
+        pairs = pair_up(path, images, labels)
         return {split: conform(f"{path} ({x})", arrays[x], arrays[y], options) for split, (x, y) in pairs.items()}
 
 
-def npz_roles(path: Path, arrays: Mapping[str, Array], notes: list[str]) -> dict[tuple[str, str], list[Any]]:
-    """The arrays that may be each split's images, and its labels."""
-    found: dict[tuple[str, str], list[Any]] = {}
-    others: dict[str, list[str]] = {}
-    for key in arrays:
-        words = re.split(r"[-_ ]", {"arr_0": "x", "arr_1": "y"}.get(key, key).lower())
-        rest = [word for word in words if not split_of(word)]
-        if len(rest) == 1 and rest[0] in IMAGE_WORDS + LABEL_WORDS:
-            split = next(filter(None, map(split_of, words)), "train")
-            found.setdefault((split, "images" if rest[0] in IMAGE_WORDS else "labels"), []).append(key)
-        else:
-            others[key] = words
-    expected = "expected arrays x and y, or x_train, y_train, x_val, y_val, x_test and y_test"
-    if not found or "arr_2" in arrays:
-        raise UserError(f"{path}: {expected}; found {list(arrays)}")
-    for x, y in itertools.permutations(others, 2):
-        named = set(others[x]) & set(IMAGE_WORDS) and set(others[y]) & set(LABEL_WORDS)
-        if named and arrays[x].ndim > 2 and len(arrays[x]) > 1:
-            raise UserError(f"{path}: {x} and {y} look like a split, but not which one; {expected}")
-    if others:
-        notes.append(f"left out the arrays {', '.join(others)}")
-    return found
-
-
-def read_idx(folder: Path, options: ImageOptions) -> Splits:
-    found: dict[tuple[str, str], list[Any]] = {}
-    for file in (folder / name for name in idx_names(folder)):
-        match = IDX_NAME.fullmatch(file.name)
-        # torchvision keeps each file twice: packed and unpacked.
-        if match and file.is_file() and not (match[3] and file.with_suffix("").is_file()):
-            split = next(filter(None, map(split_of, re.split(r"[-_.]", match[1]))), "train")
-            found.setdefault((split, match[2].lower()), []).append(file)
-    if not found:
-        raise UserError(f"--data: {folder} has no IDX files")
-    pairs = pair_up(folder, found)
-    return {s: conform(str(x), idx_array(x, options), idx_array(y, options), options) for s, (x, y) in pairs.items()}
+def read_idx(files: list[Path], options: ImageOptions) -> Splits:
+    folder = files[0].parent
+    # torchvision keeps each file twice: packed and unpacked.
+    names = [file.name for file in files if not (file.suffix.lower() == ".gz" and file.with_suffix("") in files)]
+    labels = [name for name in names if re.search("labels.idx", name.lower())]
+    images = [name for name in names if name not in labels]
+    return {
+        split: conform(str(folder / x), idx_array(folder / x, options), idx_array(folder / y, options), options)
+        for split, (x, y) in pair_up(folder, images, labels).items()
+    }
 
 
 def idx_array(path: Path, options: ImageOptions) -> Array:
