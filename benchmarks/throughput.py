@@ -30,7 +30,7 @@ from esper_harness.growth.host_calls import cross_entropy, muting
 from esper_harness.runs import cli
 from esper_harness.runs.prepare import prepare
 from esper_harness.tasks import Count, Experiment, HostTraining, task_id
-from esper_harness.tasks.builtin import BuiltInTask, ImageTask, rate_share
+from esper_harness.tasks.builtin import BuiltInTask, rate_share
 from esper_harness.tasks.environment import Setup
 from esper_harness.tasks.presets import preset_task
 from esper_harness.tasks.task import SEEDS
@@ -38,7 +38,7 @@ from esper_harness.tasks.task import SEEDS
 QUICK_EPOCHS, QUICK_EPISODES = 6, 4
 
 
-class MlpTask(ImageTask):
+class MlpTask(BuiltInTask):
     """One hidden layer for each of `widths`, on an image's pixels."""
 
     def build_host(self, number: int) -> nn.Module:

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,10 @@ def rate_share(progress: float) -> float:
     return min(1.0, (1 - progress) / DECAY_SHARE)
 
 
+def usual_optimizer(weights: Iterable[Tensor], name: Any, max_grad_norm: float, lr: float) -> FlatOptimizer:
+    return FlatOptimizer(weights, name, max_grad_norm, lr, weight_decay=0.01 if name == "adamw" else 0.0)
+
+
 def nearest(choices: range, size: Callable[[int], int], wanted: int) -> int:
     """The choice whose size is nearest. Sizes rise with the choices."""
     above = bisect.bisect_left(choices, wanted, key=size)
@@ -42,11 +46,10 @@ def nearest(choices: range, size: Callable[[int], int], wanted: int) -> int:
 
 @dataclass(slots=True)
 class BuiltInTask(Task):
-    """What `ImageTask` and `TextTask` share."""
+    """A CNN on images or a GPT on text, unless there is a `host`."""
 
     env_id: str
-    data_file: Path
-    device: torch.device
+    data: Data
     host: str | None  # FILE.py:FUNCTION
     kinds: tuple[str, ...]
     faults_everywhere: bool
@@ -62,36 +65,22 @@ class BuiltInTask(Task):
     rules: core.Rules | None = None
     seed_lr: Any = "host"
 
-    @functools.cached_property
-    def data(self) -> Data:
-        data = Data(self.data_file, self.device)
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)  # environments read it from streams of their own
-        return data
+    def __post_init__(self) -> None:
+        self.fingerprint = self.data.fingerprint
+        self.copyable = not self.host
+        self.slots = () if self.host else tuple(f"block{i + 1}" for i in range(len(self.widths)))
 
     @functools.cached_property
     def builder(self) -> Callable[[int], nn.Module]:
         return load_builder(self.host or "")
 
-    def __getstate__(self) -> Any:
-        """Each process maps the data and imports the host for itself."""
-        return None, {item.name: getattr(self, item.name) for item in fields(self)}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Each process imports the host for itself."""
+        return type(self), tuple(getattr(self, item.name) for item in fields(self))
 
     @property
     def name(self) -> str:
         return self.env_id
-
-    @property
-    def fingerprint(self) -> str:  # type: ignore[override]
-        return self.data.fingerprint
-
-    @property
-    def copyable(self) -> bool:  # type: ignore[override]
-        return not self.host
-
-    @property
-    def slots(self) -> tuple[str, ...]:  # type: ignore[override]
-        return () if self.host else tuple(f"block{i + 1}" for i in range(len(self.widths)))
 
     def kind(self, number: int) -> str:
         return self.draw(number)[0]
@@ -106,11 +95,9 @@ class BuiltInTask(Task):
         return kind, dict.fromkeys(faults, range(blocks)) if self.faults_everywhere else faults
 
     def build_host(self, number: int) -> nn.Module:
-        host = self.builder(len(self.data.classes)) if self.host else self.built_in_host(number)
+        built_in = core.gpt_host if self.data.context else core.cnn_host
+        host = self.builder(len(self.data.classes)) if self.host else built_in(*self.host_arguments(number))
         return host.to(memory_format=torch.channels_last) if self.channels_last else host
-
-    def built_in_host(self, number: int) -> nn.Module:
-        raise NotImplementedError
 
     def host_arguments(self, number: int) -> list[Any]:
         faults = {fault: list(blocks) for fault, blocks in self.draw(number)[1].items()}
@@ -118,9 +105,8 @@ class BuiltInTask(Task):
 
     def batches(self, number: int, split: str) -> Iterator[tuple[Tensor, Tensor]]:
         if split != "train":
-            return self.data.batches(
-                split, torch.arange(self.data.count(split)), self.eval_batch_size, self.channels_last
-            )
+            everything = torch.arange(self.data.count(split))
+            return self.data.batches(split, everything, self.eval_batch_size, self.channels_last)
         passes = (self.data.batches(split, order, self.batch_size, self.channels_last) for order in self.orders(number))
         return itertools.chain.from_iterable(passes)
 
@@ -137,10 +123,8 @@ class BuiltInTask(Task):
     def validation_indices(self, number: int, last_epoch: bool) -> Tensor:
         count = self.data.count("val")
         rng = np.random.default_rng(derive_seed(number, VALIDATION))
-        indices = torch.from_numpy(
-            rng.choice(count, min(count, FINAL_VALIDATION_FACTOR * self.val_size), replace=False)
-        )
-        return indices if last_epoch else indices[: self.val_size]
+        indices = rng.choice(count, min(count, FINAL_VALIDATION_FACTOR * self.val_size), replace=False)
+        return torch.from_numpy(indices if last_epoch else indices[: self.val_size])
 
     def validation(self, number: int, last_epoch: bool) -> Iterator[tuple[Tensor, Tensor]]:
         indices = self.validation_indices(number, last_epoch)
@@ -149,16 +133,15 @@ class BuiltInTask(Task):
     @property
     def eval_batch_size(self) -> int:
         """Large enough to hide each call's overhead, small enough for the activations to stay in the CPU's cache."""
-        return max(self.batch_size, 64)
+        has_small_images = not self.data.context and math.prod(self.data.shape) <= 256
+        return max(self.batch_size, 256 if has_small_images else 64)
 
     def objective(self, host: nn.Module, validation: core.Batches) -> Objective:
         return Accuracy(self.loss, len(self.data.classes))
 
     def optimizer(self, host: nn.Module, machine: Machine) -> torch.optim.Optimizer:
-        if not self.host and self.device.type == "cpu":
-            if self.optimizer_name == "sgd":
-                return FlatOptimizer(host.parameters(), "sgd", self.max_grad_norm, self.lr)
-            return FlatOptimizer(host.parameters(), "adamw", self.max_grad_norm, self.lr, weight_decay=0.01)
+        if not self.host and self.data.device.type == "cpu":
+            return usual_optimizer(host.parameters(), self.optimizer_name, self.max_grad_norm, self.lr)
         if self.optimizer_name == "adamw":
             return torch.optim.AdamW(host.parameters(), self.lr, fused=True)
         # Fused SGD needs every gradient in its first step. A user's host does not promise that, and if the scaler
@@ -180,9 +163,7 @@ class BuiltInTask(Task):
             return None
 
         def scaled(step: int) -> BuiltInTask:
-            task = replace(self, widths=tuple(round(width * 8 ** (step / 256)) for width in self.widths))
-            task.data = self.data
-            return task
+            return replace(self, widths=tuple(round(width * 8 ** (step / 256)) for width in self.widths))
 
         def size(step: int) -> int:
             with random_stream(0):
@@ -215,6 +196,9 @@ class BuiltInTask(Task):
     def epoch_summary(self) -> str:
         return f"{self.steps_per_epoch} batches of {self.batch_size}, with {self.optimizer_name} at {self.lr:g}"
 
+    def reported_classes(self) -> Sequence[str]:
+        return () if self.data.context else self.data.classes
+
     def export_facts(self) -> dict[str, Any]:
         return self.data.about()
 
@@ -226,22 +210,3 @@ class BuiltInTask(Task):
 
     def undescribed_state(self) -> bytes:
         return b""
-
-
-@dataclass(slots=True)
-class ImageTask(BuiltInTask):
-    def built_in_host(self, number: int) -> nn.Module:
-        return core.cnn_host(*self.host_arguments(number))
-
-    @property
-    def eval_batch_size(self) -> int:
-        return max(self.batch_size, 256 if math.prod(self.data.shape) <= 256 else 64)
-
-    def reported_classes(self) -> Sequence[str]:
-        return self.data.classes
-
-
-@dataclass(slots=True)
-class TextTask(BuiltInTask):
-    def built_in_host(self, number: int) -> nn.Module:
-        return core.gpt_host(*self.host_arguments(number))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import esper_core as core
 from esper_core import UserError, random_stream
 from esper_harness.base.errors import describe
-from esper_harness.tasks.builtin import BuiltInTask, ImageTask, TextTask
+from esper_harness.tasks.builtin import BuiltInTask
 from esper_harness.tasks.data.dataset import Data, prepare_data
 from esper_harness.tasks.data.readers import ImageOptions, is_text, refuse_other_formats
 from esper_harness.tasks.settings import STREAM, ZOO, Experiment
@@ -94,8 +94,8 @@ def preset_task(args: Experiment) -> BuiltInTask:
     preset = PRESETS.get(name) or Preset("images", CNN_FAMILY)
     check_host_flags(args, preset)
     options = ImageOptions(flags.host_image_size or preset.image_size, flags.host_channels, flags.max_data_gb)
-    data_file = prepare_data(preset.source, args.data, options, preset.context)
-    samples = Data(data_file, torch.device("cpu")).count("train")
+    data = Data(prepare_data(preset.source, args.data, options, preset.context), args.machine.device)
+    samples = data.count("train")
     batch_size = flags.host_batch_size or min(preset.batch_size, samples)
     if batch_size > samples:
         raise UserError(f"--host-batch-size {batch_size} is more than the {samples} training samples")
@@ -104,11 +104,9 @@ def preset_task(args: Experiment) -> BuiltInTask:
     if args.host and name != args.env_id:  # on the user's own data, too
         preset = replace(preset, batches=samples // batch_size, val_size=2048, eval_episodes=1)
     optimizer = flags.host_optimizer or preset.optimizer
-    kind = TextTask if preset.context else ImageTask
-    task = kind(
+    task = BuiltInTask(
         env_id=name,
-        data_file=data_file,
-        device=args.machine.device,
+        data=data,
         host=args.host,
         kinds=flags.host_kinds or preset.kinds,
         faults_everywhere=len(preset.kinds) == 1 and not flags.host_kinds,
@@ -123,7 +121,7 @@ def preset_task(args: Experiment) -> BuiltInTask:
         eval_episodes=preset.eval_episodes,
         rules=core.Rules(incubation_steps=preset.batches) if name == "text-large" else None,
     )
-    with random_stream(0, task.device):
+    with random_stream(0, task.data.device):
         if unsafe_in_channels_last(task.build_host(0)):
             task.channels_last = False
     if task.channels_last and host_failure(task):  # channels-last alone fails in a host that calls `view`
@@ -153,8 +151,8 @@ def host_failure(task: BuiltInTask) -> Exception | None:
     x, y = next(task.data.batches("train", torch.arange(2), 2, task.channels_last))
     expected = (*y.shape, len(task.data.classes))
     try:
-        with random_stream(0, task.device):
-            logits = task.build_host(0).to(task.device).train()(x)
+        with random_stream(0, task.data.device):
+            logits = task.build_host(0).to(task.data.device).train()(x)
         if not isinstance(logits, Tensor) or logits.shape != expected:
             found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise UserError(f"--host: for inputs {tuple(x.shape)} it must return logits {expected}, not {found}")

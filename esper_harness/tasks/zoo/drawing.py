@@ -1,9 +1,7 @@
 """`--env-id zoo`: each task draws a problem, a healthy host, how it starts, how it trains and, in training, prices."""
 
-import functools
 import itertools
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -57,7 +55,7 @@ def draw_deep_architecture(family: Family, shape: Shape, draws: Draws) -> Archit
 @dataclass(slots=True)
 class Zoo(Task):
     kinds: tuple[str, ...] = ()  # families, starts, or FAMILY/START; () is all
-    data_file: Path | None = None
+    data: Data | None = None
     pairs_slots: bool = False
 
     blueprints = IDENTITY_BLUEPRINTS
@@ -65,17 +63,8 @@ class Zoo(Task):
     copyable = True
     eval_episodes = 200
 
-    @functools.cached_property
-    def data(self) -> Data | None:
-        return Data(self.data_file, torch.device("cpu")) if self.data_file else None
-
-    def __getstate__(self) -> Any:
-        """Each process maps the data for itself."""
-        return None, {"kinds": self.kinds, "data_file": self.data_file, "pairs_slots": self.pairs_slots}
-
-    @property
-    def fingerprint(self) -> str:  # type: ignore[override]
-        return self.data.fingerprint if self.data else "generated"
+    def __post_init__(self) -> None:
+        self.fingerprint = self.data.fingerprint if self.data else "generated"
 
     def all_kinds(self) -> list[tuple[str, str]]:
         """Each family and start, as often as it is drawn. Other data has no related task to pretrain on."""
@@ -137,7 +126,7 @@ class Zoo(Task):
             optimizer_name=optimizer,
             lr=usual_rate(family, plan, optimizer) * RATE_FACTORS[start],
             fingerprint=self.fingerprint,
-            pairs_slots=self.pairs_slots,
+            slots=hosts.slot_names(plan, self.pairs_slots),
         )
 
     def terms(self, number: int, prices: Prices, rules: Rules) -> tuple[Prices, Rules]:
@@ -168,10 +157,11 @@ def zoo_from_flags(args: Experiment) -> Zoo:
     for name, value in ({"host": args.host, "slots": args.slots or None} | flatten(flags)).items():
         if value is not None and name not in allowed:
             raise UserError(f"{flag(name)} does not apply to --env-id zoo, where each task draws its own")
-    zoo = Zoo(flags.host_kinds)
+    data = None
     if args.data:
         options = ImageOptions(flags.host_image_size or DATA_IMAGE_SIDE, flags.host_channels, flags.max_data_gb)
-        zoo = Zoo(flags.host_kinds, prepare_data("zoo", args.data, options, CONTEXT if text else 0))
+        data = Data(prepare_data("zoo", args.data, options, CONTEXT if text else 0), torch.device("cpu"))
+    zoo = Zoo(flags.host_kinds, data)
     families, starts = map(dict.fromkeys, zip(*zoo.all_kinds(), strict=True))
     for kind in flags.host_kinds:
         if kind not in (*families, *starts, *map("/".join, zoo.all_kinds())):

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,11 +18,10 @@ from esper_harness.base.checkpoint import load_checkpoint, save_checkpoint
 from esper_harness.base.files import cache_folder, digest
 from esper_harness.base.machine import Machine
 from esper_harness.growth import flat_optimizer, host_calls, identity_seeds
-from esper_harness.growth.flat_optimizer import FlatOptimizer
 from esper_harness.growth.host_calls import cross_entropy
 from esper_harness.growth.metrics import Accuracy, Objective, RSquared
 from esper_harness.tasks import builtin
-from esper_harness.tasks.builtin import FINAL_VALIDATION_FACTOR, nearest, rate_share
+from esper_harness.tasks.builtin import FINAL_VALIDATION_FACTOR, nearest, rate_share, usual_optimizer
 from esper_harness.tasks.data.dataset import SPLITS, Data
 from esper_harness.tasks.environment import Environment
 from esper_harness.tasks.task import ORDER, Task
@@ -32,7 +31,7 @@ from esper_harness.tasks.zoo.hosts import Architecture
 from esper_harness.tasks.zoo.problems import Draws, Problem
 
 BATCH_SIZE, SEQUENCE_BATCH_SIZE = 32, 8
-MAX_GRAD_NORM, WEIGHT_DECAY = 1.0, 0.01
+MAX_GRAD_NORM = 1.0
 FINAL_VALIDATION_SAMPLES, TEST_SAMPLES, EVAL_BATCH_SIZE = 1024, 4096, 512
 SEQUENCES_PER_SAMPLE = 0.25  # a sequence has many labels
 
@@ -58,7 +57,7 @@ def pretrained_weights(family: Family, plan: Architecture, problem: Problem) -> 
     with random_stream(problem.world), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         host = hosts.build(plan)
         rate = usual_rate(family, plan, "adamw")
-        optimizer = FlatOptimizer(host.parameters(), "adamw", MAX_GRAD_NORM, rate, WEIGHT_DECAY)
+        optimizer = usual_optimizer(host.parameters(), "adamw", MAX_GRAD_NORM, rate)
         size = 2 * SEQUENCE_BATCH_SIZE if problem.kind == "tokens" else BATCH_SIZE
         x, y = problem.sample(PRETRAINING_STEPS * size, BASE)
         for step, (inputs, labels) in enumerate(zip(laid_out(x).split(size), y.split(size), strict=True)):
@@ -89,14 +88,10 @@ class ZooTask(Task):
     optimizer_name: str
     lr: float
     steps_per_epoch: int
-    fingerprint: str
-    pairs_slots: bool = field(default=False, repr=False)  # it changes nothing in the twin
+    fingerprint: str | None
+    slots: Sequence[str] = field(default=(), repr=False)  # they change nothing in the twin
 
     copyable = True
-
-    @property
-    def slots(self) -> Any:  # type: ignore[override]
-        return hosts.slot_names(self.plan, self.pairs_slots)
 
     def kind(self, number: int) -> str:
         return f"{self.family}/{self.start}"
@@ -164,9 +159,7 @@ class ZooTask(Task):
     def optimizer(self, host: nn.Module, machine: Machine) -> torch.optim.Optimizer:
         """That of a wholly frozen host never steps, and only carries the schedule that the seeds follow."""
         weights = [p for p in host.parameters() if p.requires_grad] or list(host.parameters())
-        if self.optimizer_name == "sgd":
-            return FlatOptimizer(weights, "sgd", MAX_GRAD_NORM, self.lr)
-        return FlatOptimizer(weights, "adamw", MAX_GRAD_NORM, self.lr, WEIGHT_DECAY)
+        return usual_optimizer(weights, self.optimizer_name, MAX_GRAD_NORM, self.lr)
 
     def train_step(self, env: Environment, batch: core.Batch) -> None:
         env.optimizer.param_groups[0]["lr"] = self.lr * rate_share(env.progress)
