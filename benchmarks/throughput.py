@@ -1,4 +1,4 @@
-"""Episodes per second of Esper's default path, of a plain loop, and of the bare arithmetic, on the same episodes.
+"""Episodes per second of Esper's default path and of a plain loop, on the same episodes.
 
 python benchmarks/throughput.py --env-id fashion-mnist
 python benchmarks/throughput.py --case long-mlp --quick
@@ -11,7 +11,7 @@ import multiprocessing
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, fields, replace
 from statistics import fmean, median
 from typing import Any, Literal
@@ -51,18 +51,12 @@ class MlpTask(BuiltInTask):
         return nn.Sequential(layers)
 
 
-def mlp_task(args: Experiment, layers: int = 3) -> MlpTask:
-    images = preset_task(args)
-    settings = {item.name: getattr(images, item.name) for item in fields(images)}
-    return replace(MlpTask(**settings), widths=(64,) * layers, channels_last=False)
-
-
 @dataclass(slots=True)
 class Args(Experiment):
     __doc__ = __doc__
 
     rounds: Count = 3
-    """the three loops take turns at --num-envs episodes this many times, and the medians are reported"""
+    """the two loops take turns at --num-envs episodes this many times, and the medians are reported"""
     case: Literal["default", "long-mlp", "large-batch"] = "default"
     """the environment itself; an MLP on its images, for 1,024 steps of 32; or its images at 32x32, 512 at a time"""
     quick: bool = False
@@ -71,7 +65,11 @@ class Args(Experiment):
     """print one JSON object"""
 
     def make_task(self) -> MlpTask | None:
-        return mlp_task(self) if self.case == "long-mlp" else None
+        if self.case != "long-mlp":
+            return None
+        images = preset_task(self)
+        settings = {item.name: getattr(images, item.name) for item in fields(images)}
+        return replace(MlpTask(**settings), widths=(64, 64, 64), channels_last=False)
 
 
 def with_case(args: Args) -> Args:
@@ -86,7 +84,7 @@ def with_case(args: Args) -> Args:
 
 
 class PlantTwo:
-    """The actions of all three loops: two random seeds in the first two epochs, fossilized when they may be."""
+    """The actions of both loops: two random seeds in the first two epochs, fossilized when they may be."""
 
     def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
         actions = []
@@ -104,12 +102,11 @@ class PlainEpisode:
     It shares Esper's hosts, slots, batch order and validation sample, so that the scores can be compared.
     """
 
-    def __init__(self, setup: Setup, number: int, fused: bool | None = None) -> None:
+    def __init__(self, setup: Setup, number: int) -> None:
         assert isinstance(setup.task, BuiltInTask)
         self.setup = setup
         self.task = setup.task
         self.number = number
-        self.fused = fused
         needed = setup.epochs * self.task.steps_per_epoch * self.task.batch_size
         orders = self.task.orders(number)
         order = next(orders)
@@ -125,9 +122,9 @@ class PlainEpisode:
         groups = [{"params": list(module.parameters())} for module in modules if module is not None]
         decay = 0.01 if owner is self.model.host else 0.0
         self.optimizers[owner] = (
-            torch.optim.SGD(groups, momentum=0.9, nesterov=True, fused=self.fused)
+            torch.optim.SGD(groups, momentum=0.9, nesterov=True)
             if self.task.optimizer_name == "sgd"
-            else torch.optim.AdamW(groups, weight_decay=decay, fused=self.fused)
+            else torch.optim.AdamW(groups, weight_decay=decay)
         )
 
     def act(self, epoch: int, action: Action) -> None:
@@ -145,14 +142,13 @@ class PlainEpisode:
             if slot.seed is None:
                 self.optimizers.pop(slot, None)
 
-    def train_batch(self, x: Tensor, y: Tensor, clip: bool) -> dict[nn.Module, Tensor]:
+    def train_batch(self, x: Tensor, y: Tensor) -> dict[nn.Module, Tensor]:
         cross_entropy(self.model(x), y).backward()
         lr = self.task.lr * rate_share(self.steps / self.setup.epochs / self.task.steps_per_epoch)
         norms = {}
         for owner, optimizer in self.optimizers.items():
-            if clip:
-                limit = (self.task.max_grad_norm or torch.inf) if owner is self.model.host else 1.0
-                norms[owner] = nn.utils.clip_grad_norm_([p for g in optimizer.param_groups for p in g["params"]], limit)
+            limit = (self.task.max_grad_norm or torch.inf) if owner is self.model.host else 1.0
+            norms[owner] = nn.utils.clip_grad_norm_([p for g in optimizer.param_groups for p in g["params"]], limit)
             for group in optimizer.param_groups:
                 group["lr"] = lr
             optimizer.step()
@@ -174,7 +170,7 @@ class PlainEpisode:
         for epoch, action in enumerate(actions):
             self.act(epoch, action)
             for x, y in DataLoader(train, task.batch_size, sampler=self.order[epoch].tolist()):
-                norms = self.train_batch(x.to(device), y.to(device), clip=True)
+                norms = self.train_batch(x.to(device), y.to(device))
             indices = task.validation_indices(self.number, last_epoch=epoch == len(actions) - 1)
             loader = DataLoader(val, task.eval_batch_size, sampler=indices.tolist())
             before = self.accuracy
@@ -202,84 +198,33 @@ def reference(setup: Setup, episodes: Sequence[tuple[int, list[Action]]]) -> tup
     return time.perf_counter() - began, scores
 
 
-def limit(setup: Setup, episodes: Sequence[tuple[int, list[Action], list[State]]]) -> float:
-    """Seconds of forward, backward and optimiser steps alone, with the seeds at the stages that they really had."""
-    setup.machine.claim_process()
-    setup = replace(setup, machine=Machine(cuda=setup.machine.cuda))
-    seconds = 0.0
-    for number, (task, actions, states) in enumerate([(episodes[0][0], episodes[0][1][:2], episodes[0][2]), *episodes]):
-        episode = PlainEpisode(setup, task, fused=True)
-        for epoch, action in enumerate(actions):
-            episode.act(epoch, action)
-            batches = list(
-                episode.task.data.batches(
-                    "train", episode.order[epoch], episode.task.batch_size, episode.task.channels_last
-                )
-            )
-            setup.machine.synchronize()
-            began = time.perf_counter()
-            for x, y in batches:
-                episode.train_batch(x, y, clip=False)
-            setup.machine.synchronize()
-            seconds += (time.perf_counter() - began) * (number > 0)  # the first is a warm-up
-            for slot, state in zip(episode.model.slots, states[epoch + 1].slots, strict=True):
-                slot.state = state
-                if state.blueprint is None:  # culled by the governor
-                    slot.empty(state)
-    return seconds
-
-
-def matrix_product_rate(machine: Machine) -> float:
-    """FLOPs a second on large float32 matrices, for one core or for the whole GPU."""
-    machine.claim_process()
-    size = 1024 if machine.device.type == "cpu" else 8192
-    matrix = torch.randn(size, size, device=machine.device)
-    times = []
-    for _ in range(15):
-        began = time.perf_counter()
-        torch.mm(matrix, matrix)
-        machine.synchronize()
-        times.append(time.perf_counter() - began)
-    return 2 * size**3 / median(times)
-
-
 def main(args: Args) -> None:
     args.check()
     args = with_case(args)
     args.machine.claim_process()
     setup = prepare(args)
-    context = multiprocessing.get_context("spawn")
     tasks = [task_id("tuning", args.seed, n) for n in range(args.num_envs)]
-    seconds: dict[str, list[float]] = {"reference": [], "esper": [], "limit": []}
+    seconds: dict[str, list[float]] = {"reference": [], "esper": []}
     pool = Pool(setup, args.num_envs, args.num_workers)
-    peaks = []
-    workers = max(1, pool.num_workers)
-    processors = workers if args.machine.device.type == "cpu" else 1
-    with pool, ProcessPoolExecutor(1, context) as plain, ProcessPoolExecutor(workers, context) as bare:
-        started = [executor.submit(args.machine.synchronize) for executor in (plain, *[bare] * workers)]
-        pool.play(PlantTwo(), tasks if args.machine.compile else tasks[:workers])  # warm-up
-        wait(started)
+    with pool, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as plain:
+        started = plain.submit(args.machine.synchronize)
+        pool.play(PlantTwo(), tasks if args.machine.compile else tasks[: max(1, pool.num_workers)])  # warm-up
+        started.result()
         for _ in range(args.rounds):
             began = time.perf_counter()
             episodes = pool.play(PlantTwo(), tasks)
             seconds["esper"].append(time.perf_counter() - began)
             elapsed, scores = plain.submit(reference, setup, [(e.task, e.actions) for e in episodes]).result()
             seconds["reference"].append(elapsed)
-            shares = [[(e.task, e.actions, e.states) for e in episodes[i::workers]] for i in range(workers)]
-            seconds["limit"].append(sum(bare.map(limit, [setup] * workers, shares)) / workers)
-            peaks.append(sum(bare.map(matrix_product_rate, [args.machine] * processors)))
     rates = {name: args.num_envs / median(times) for name, times in seconds.items()}
     means = {"reference": fmean(scores), "esper": fmean(episode.validation_score for episode in episodes)}
-    flops = fmean(episode.states[-1].train_flops for episode in episodes)
-    of_peak = {name: rate * flops / median(peaks) for name, rate in rates.items()}
     if args.json:
-        print(json.dumps(rates | {"validation_score": means, "share_of_matrix_product_rate": of_peak}))
+        print(json.dumps(rates | {"validation_score": means}))
         return
-    print(f"{args.case} on {args.machine.device}, whose matrix products run at {median(peaks) / 1e9:,.0f} GFLOP/s")
+    print(f"{args.case} on {args.machine.device}")
     for name, rate in rates.items():
-        score = f", validation score {means[name]:.2f}" if name in means else ""
-        ratios = f"{rate / rates['reference']:.2f}x reference, {100 * of_peak[name]:.2g}% of that rate"
-        print(f"{name:<10}{rate:8.3f} episodes/s, {ratios}{score}")
+        ratio = rate / rates["reference"]
+        print(f"{name:<10}{rate:8.3f} episodes/s, {ratio:.2f}x reference, validation score {means[name]:.2f}")
 
 
 if __name__ == "__main__":
