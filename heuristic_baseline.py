@@ -11,12 +11,13 @@ python heuristic_baseline.py --policy schedule --plan 0:block1:cnn.norm:linear 1
 # Elsewhere, seeds that are faded in have `Heuristic`, `Schedule` and `Lookup`. Those that start as the identity have
 # `Recipes`. After them comes what the harness's tuners may try for each, and then the flags.
 
+import functools
 import itertools
 import json
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -467,14 +468,21 @@ class Recipes(Policy):
         return WAIT
 
 
-class Exploring(Policy):
-    """Another policy, but in a share of steps: a random op among the legal ones, then a random action with that op."""
+class Player(Policy):
+    """Plays a policy, and tells it each host's kind, which no learned controller sees.
 
-    def __init__(self, policy: Policy, share: float, seed: int) -> None:
+    In a share of steps it explores: a random op among the legal ones, then a random action with that op.
+    """
+
+    def __init__(self, policy: Policy, share: float, seed: int, pool: Pool) -> None:
         super().__init__(policy.params)
         self.policy = policy
         self.share = share
         self.seed = seed
+        self.episodes = lambda: pool.episodes  # a pool cannot be copied
+
+    def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
+        return super().act(states, memory or [{"kind": episode.kind} for episode in self.episodes()])
 
     def decide(self, state: State, memory: dict[str, Any]) -> Action:
         if "rng" not in memory:  # a stream for each episode, whatever other tasks are played beside it
@@ -484,17 +492,6 @@ class Exploring(Policy):
             return self.policy.decide(state, memory)
         op = rng.choice(sorted({action.op for action in state.legal}))
         return rng.choice([action for action in state.legal if action.op == op]).because("a random choice")
-
-
-class Informed:
-    """Tells a baseline each host's kind, which no learned controller sees."""
-
-    def __init__(self, policy: Policy, pool: Pool) -> None:
-        self.policy = policy
-        self.episodes = lambda: pool.episodes  # a pool cannot be copied
-
-    def act(self, states: Sequence[State], memory: Any) -> tuple[list[Action], Any]:
-        return self.policy.act(states, memory or [{"kind": episode.kind} for episode in self.episodes()])
 
 
 # ------------------------------------------------------------------------------------------------------ search spaces
@@ -516,15 +513,29 @@ def threshold_problem(key: str, value: Any, state: State) -> str | None:
     return None if value in choices else f"one of {', '.join(choices)}"
 
 
-def entry_problem(entry: Any, slot: str, state: State) -> str | None:
+def entry_problem(key: str, entry: Any, state: State) -> str | None:
     """The same for an entry of a schedule or a table. An epoch beyond the last is a plan for longer episodes."""
-    names = blueprints_at(state, slot)
+    names = blueprints_at(state, key)
     match entry:
         case None:
             return None
         case [int(epoch), name, blend] if type(epoch) is int and epoch >= 0 and name in names and blend in BLENDS:
             return None
     return f"null, or [epoch, blueprint, blend] with a whole epoch, one of {names} and one of {list(BLENDS)}"
+
+
+def recipe_problem(key: str, recipe: Any) -> str | None:
+    if not isinstance(recipe, str):
+        return f'a recipe in quotes, such as "{USUAL_PLAN}"'
+    try:
+        parse_recipe(recipe)
+    except UserError as error:
+        return f"a recipe ({error})"
+    return None
+
+
+def number_problem(key: str, value: Any) -> str | None:
+    return None if type(value) in (int, float) and math.isfinite(value) else "a finite number"
 
 
 def heuristic_space(state: State, thresholds: Thresholds) -> Space:
@@ -552,8 +563,9 @@ def heuristic_space(state: State, thresholds: Thresholds) -> Space:
     return Space(Heuristic, [given, *starts], lambda rng, key, _: rng.choice(choices[key]))
 
 
-def blueprints_at(state: State, slot: str) -> list[str]:
-    """Those of the place's family, and any other that it offers."""
+def blueprints_at(state: State, key: str) -> list[str]:
+    """For a key of a schedule or a table: those of its place's family, and any other that the place offers."""
+    slot = key.partition("#")[0].rsplit("/", 1)[0]
     index = [place.name for place in state.places].index(slot)
     offered = {action.blueprint for action in state.legal if action.op == Op.GERMINATE and action.slot == index}
     family = state.places[index].family + "."
@@ -564,7 +576,7 @@ def vary_entry(state: State) -> Callable[[random.Random, str, Any], Any]:
     """Change one part of an (epoch, blueprint, blend), or drop it. Early epochs are tried most."""
 
     def vary(rng: random.Random, key: str, entry: Any) -> Any:
-        blueprint = rng.choice(blueprints_at(state, key.split("#")[0].split("/")[0]))
+        blueprint = rng.choice(blueprints_at(state, key))
         if entry is None:
             return 0, blueprint, "linear"
         old_epoch, old_blueprint, old_blend = entry
@@ -748,17 +760,18 @@ def saved_params(folder: Path, policy: str) -> tuple[Path, Params]:
     return file, saved["params"]
 
 
-def read_params(folder: Path, policy: str, known: Params, state: State) -> Params:
-    file, params = saved_params(folder, policy)
+def with_saved(args: Args, usual: Params, keys: Collection[str], problem: Callable[[str, Any], str | None]) -> Params:
+    """`usual`, with those of --params-from in their place. Without `keys`, they may have any."""
+    if not args.params_from:
+        return usual
+    file, params = saved_params(args.params_from, args.policy)
     for key, value in params.items():
-        name = key.partition("#")[0] if policy == "schedule" else key
-        if name not in known:
-            raise UserError(f"--params-from: {file} has the unknown key {key!r}. The keys here are: {', '.join(known)}")
-        slot = name.rpartition("/")[0] or name
-        allowed = threshold_problem(key, value, state) if policy == "heuristic" else entry_problem(value, slot, state)
-        if allowed:
+        name = key.partition("#")[0] if args.policy == "schedule" and args.env_id != "stream" else key
+        if keys and name not in keys:
+            raise UserError(f"--params-from: {file} has the unknown key {key!r}. The keys here are: {', '.join(keys)}")
+        if allowed := problem(key, value):
             raise UserError(f"--params-from: in {file}, {key} must be {allowed}, not {json.dumps(value)}")
-    return known | {key: tuple(value) if isinstance(value, list) else value for key, value in params.items()}
+    return usual | {key: tuple(value) if isinstance(value, list) else value for key, value in params.items()}
 
 
 def uses_recipes(args: Args, state: State) -> bool:
@@ -771,19 +784,7 @@ def given_recipes(args: Args) -> Params:
     if args.tune_episodes > MAX_RECIPE_EPISODES:
         raise UserError(f"--tune-episodes is over the limit of {MAX_RECIPE_EPISODES:,} for the identity seeds")
     usual = {"other": USUAL_PLAN if args.policy == "lookup" else f"{USUAL_PLAN} {USUAL_RULES}"}
-    if not args.params_from:
-        return usual
-    file, params = saved_params(args.params_from, args.policy)
-    for kind, recipe in params.items():
-        if args.env_id == "zoo" and kind != "other" and kind not in ZOO_KINDS:
-            raise UserError(f"--params-from: {file} has the unknown key {kind!r}; the zoo's are other and FAMILY/START")
-        if not isinstance(recipe, str):
-            raise UserError(f'--params-from: in {file}, {kind} must be a recipe in quotes, such as "{USUAL_PLAN}"')
-        try:
-            parse_recipe(recipe)
-        except UserError as error:
-            raise UserError(f"--params-from: in {file}, under {kind}, {error}") from None
-    return usual | params
+    return with_saved(args, usual, ("other", *ZOO_KINDS) if args.env_id == "zoo" else (), recipe_problem)
 
 
 def search_space(args: Args, state: State) -> Space:
@@ -796,32 +797,29 @@ def search_space(args: Args, state: State) -> Space:
         space = schedule_space(state, plan)
     else:
         space = lookup_space(state) if args.policy == "lookup" else heuristic_space(state, args.thresholds)
-    if args.params_from:
-        space.starts[0] = read_params(args.params_from, args.policy, space.starts[0], state)
+    problem = threshold_problem if args.policy == "heuristic" else entry_problem
+    space.starts[0] = with_saved(args, space.starts[0], space.starts[0], functools.partial(problem, state=state))
     return space
 
 
-def make_policy(args: Args, run: Run, pool: Pool) -> Policy:
+def untuned(args: Args, state: State) -> Policy:
+    """The policy that the flags name. It refuses those that do not fit this first state."""
     if args.policy in UNTUNABLE:
-        return Everywhere(args.blueprint, args.at_once) if args.policy == "everywhere" else Policy({})
-    build: Callable[[Params], Policy]
+        policy = Everywhere(args.blueprint, args.at_once) if args.policy == "everywhere" else Policy({})
+        policy.decide(state, {})
+        return policy
+    if uses_recipes(args, state):
+        return Recipes(given_recipes(args))
+    space = search_space(args, state)
+    return space.build(space.starts[0])
+
+
+def tuned(args: Args, run: Run, pool: Pool) -> Policy:
     if uses_recipes(args, pool.sample_state):
-        build = Recipes
-        params = given_recipes(args)
-        if args.tune_episodes:
-            tuner = RecipeTuner(Recipes, args.tune_episodes, args.seed, run, pool)
-            params = tuner.tune(offered_plans, rule_sets if args.policy == "heuristic" else None)
-    else:
-        space = search_space(args, pool.sample_state)
-        build = space.build
-        params = space.starts[0]
-        if args.tune_episodes:
-            params = RaceTuner(space, args.tune_episodes, args.seed, run, pool).tune()
-    if args.tune_episodes or args.plan_from:
-        chosen = ", ".join(f"{key}={value}" for key, value in params.items() if value is not None)
-        run.say(f"Parameters: {chosen or 'plant nothing'}")
-    write_params(params, args, run)
-    return build(params)
+        tuner = RecipeTuner(Recipes, args.tune_episodes, args.seed, run, pool)
+        return Recipes(tuner.tune(offered_plans, rule_sets if args.policy == "heuristic" else None))
+    space = search_space(args, pool.sample_state)
+    return space.build(RaceTuner(space, args.tune_episodes, args.seed, run, pool).tune())
 
 
 def write_params(params: Params, args: Args, run: Run) -> None:
@@ -836,15 +834,8 @@ def usual_numbers(policy: str) -> Params:
 
 def run_on_stream(args: Args, script: str) -> None:
     stream = Stream(args)
-    numbers = usual_numbers(args.policy)
-    if args.params_from:
-        file, given = saved_params(args.params_from, args.policy)
-        for name, value in given.items():
-            if name not in numbers or type(value) not in (int, float) or not math.isfinite(value):
-                raise UserError(
-                    f"--params-from: in {file}, {name!r} must be a number, named as one of: {list(numbers)}"
-                )
-        numbers |= given
+    usual = usual_numbers(args.policy)
+    numbers = with_saved(args, usual, usual, number_problem)
     with stream_experiment(args, script, stream) as run:
         policy: Any = StreamRandom(args.seed) if args.policy == "random" else StreamPolicy({})
         if args.policy not in UNTUNABLE:
@@ -861,22 +852,20 @@ def main(args: Args, script: str = __file__) -> None:
     if args.env_id == "stream":
         run_on_stream(args, script)
         return
-
-    def vet(state: State) -> None:
-        if args.policy == "everywhere":
-            Everywhere(args.blueprint, args.at_once).decide(state, {})
-        elif args.policy not in UNTUNABLE and uses_recipes(args, state):
-            given_recipes(args)
-        elif args.policy not in UNTUNABLE:
-            search_space(args, state)
-
     seeds = Everywhere(args.blueprint, args.at_once).blueprint_table if args.policy == "everywhere" else None
     given = seeds if seeds and seeds.joins_at_once else None  # a blended seed may be one of the task's own table
     in_the_zoo = args.policy not in UNTUNABLE and args.env_id == "zoo" and args.make_task() is None
-    with experiment(args, script, given, vet, SEED_SETS["together"] if in_the_zoo else None) as (run, pool):
-        policy = Exploring(make_policy(args, run, pool), 1.0 if args.policy == "random" else args.explore, args.seed)
-        record(Informed(policy, pool), args.recorder, run, pool)
-        evaluate(Informed(policy, pool), run, pool, flat_line_until=args.total_timesteps)
+    usual = SEED_SETS["together"] if in_the_zoo else None
+    with experiment(args, script, given, functools.partial(untuned, args), usual) as (run, pool):
+        policy = tuned(args, run, pool) if args.tune_episodes else untuned(args, pool.sample_state)
+        if args.tune_episodes or args.plan_from:
+            chosen = ", ".join(f"{key}={value}" for key, value in policy.params.items() if value is not None)
+            run.say(f"Parameters: {chosen or 'plant nothing'}")
+        if args.policy not in UNTUNABLE:
+            write_params(policy.params, args, run)
+        player = Player(policy, 1.0 if args.policy == "random" else args.explore, args.seed, pool)
+        record(player, args.recorder, run, pool)
+        evaluate(player, run, pool, flat_line_until=args.total_timesteps)
 
 
 if __name__ == "__main__":

@@ -25,14 +25,6 @@ RECIPE_SPREAD, TASK_SPREAD, EPISODE_SPREAD = 0.6, 0.6, 0.6
 Plans = Callable[[Sequence[State]], dict[str, float]]  # those that suit some hosts, with their rents
 
 
-def likeness(sets: Sequence[set[str]]) -> Tensor:
-    """[sets, sets]: the cosine between sets of traits."""
-    traits = sorted(set().union(*sets))
-    rows = torch.tensor([[float(trait in some) for trait in traits] for some in sets]).double()
-    rows /= rows.norm(dim=1, keepdim=True)
-    return rows @ rows.T
-
-
 def kind_traits(kind: str) -> set[str]:
     return {"any", kind, *kind.split("/")}
 
@@ -56,11 +48,15 @@ def usual_gains(options: Sequence[Option], tried: Tensor, gains: Tensor) -> Tens
     return (squares / (1 + index[tried].bincount(minlength=len(options)))).sqrt()[index]
 
 
-def likeness_of(names: Sequence[str], traits: Callable[[str], set[str]], rows: Tensor) -> Tensor:
-    """[rows, names]: how alike each name that `rows` picks is to every name."""
+def likeness(names: Sequence[str], traits: Callable[[str], set[str]], rows: Tensor) -> Tensor:
+    """[rows, names]: the cosine between the traits of each name that `rows` picks, and those of every name."""
     distinct = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    sets = list(map(traits, distinct))
+    every_trait = sorted(set().union(*sets))
+    vectors = torch.tensor([[float(trait in some) for trait in every_trait] for some in sets]).double()
+    vectors /= vectors.norm(dim=1, keepdim=True)
     index = torch.tensor([distinct[name] for name in names])
-    return likeness(list(map(traits, distinct)))[index[rows]][:, index]
+    return (vectors @ vectors.T)[index[rows]][:, index]
 
 
 def beliefs(options: Sequence[Option], trials: Sequence[tuple[int, int, float]]) -> tuple[list[float], list[float]]:
@@ -73,8 +69,8 @@ def beliefs(options: Sequence[Option], trials: Sequence[tuple[int, int, float]])
     scales = usual_gains(options, tried, gains)
 
     # The covariances: of each trial with each option, and of the noise between trials.
-    alike_kinds = likeness_of([option.kind for option in options], kind_traits, tried)
-    alike_recipes = likeness_of([option.recipe for option in options], recipe_traits, tried)
+    alike_kinds = likeness([option.kind for option in options], kind_traits, tried)
+    alike_recipes = likeness([option.recipe for option in options], recipe_traits, tried)
     prior = torch.tensor(RECIPE_SPREAD**2) * alike_kinds * alike_recipes
     noise = TASK_SPREAD**2 * (tasks[:, None] == tasks) + EPISODE_SPREAD**2 * torch.eye(len(trials))
 
