@@ -1,6 +1,5 @@
 """Versioned files. A checkpoint is tensors and plain types, written atomically, with a checksum."""
 
-import copy
 import hashlib
 import io
 import json
@@ -13,6 +12,7 @@ import torch
 
 from esper_core import UserError
 from esper_harness.base.files import write_atomic
+from esper_harness.base.nested import map_tensors
 from esper_harness.base.old_files import upgrade_checkpoint
 
 Checkpoint = dict[str, Any]
@@ -23,20 +23,10 @@ CHECKSUM_BYTES = 64
 MAX_JSON_BYTES = 10_000_000
 
 
-def on_cpu(value: Any) -> Any:
-    """So that a plain `torch.load` opens a GPU run's file on any machine."""
-    if isinstance(value, dict):
-        copied = copy.copy(value)  # a state dict carries its modules' versions as an attribute
-        copied.update({key: on_cpu(part) for key, part in value.items()})
-        return copied
-    if type(value) in (list, tuple):
-        return type(value)(map(on_cpu, value))
-    return value.cpu() if isinstance(value, torch.Tensor) else value
-
-
 def save_checkpoint(path: Path, content: Checkpoint) -> None:
+    on_cpu = map_tensors(torch.Tensor.cpu, content)  # so that a plain `torch.load` opens a GPU run's file anywhere
     buffer = io.BytesIO()
-    torch.save(on_cpu(content) | {"format_version": CHECKPOINT_VERSION}, buffer)
+    torch.save(on_cpu | {"format_version": CHECKPOINT_VERSION}, buffer)
     # The checksum is the zip archive's comment, whose length is the archive's last field. `torch.load` ignores it.
     body = buffer.getvalue()[:-2] + CHECKSUM_BYTES.to_bytes(2, "little")
     write_atomic(path, body + hashlib.sha256(body).hexdigest().encode())

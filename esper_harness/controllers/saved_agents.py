@@ -14,7 +14,6 @@ from esper_harness.controllers.encoding import PADDING, Obs, Odds, Spec, encode,
 from esper_harness.controllers.warm_start import fitted_weights
 from esper_harness.growth.features import Observe
 from esper_harness.growth.seed_sets import SeedSet, named_set
-from esper_harness.growth.tracing import batch_axis
 
 MIN_STD = 0.2  # so that a rare one-hot feature does not dwarf the others
 CLIP = 5.0
@@ -70,19 +69,10 @@ def action_odds(agent: Any, obs: Obs, memory: Any, starts: Tensor, actions: Tens
     odds: list[Odds] = [{} for _ in range(actions.shape[1])]
     if len(candidates):
         envs = candidates[:, 0]
-        memory = of_envs(memory, agent.initial_memory(1), agent.initial_memory(2), envs)
-        out = agent(obs.apply(lambda x: x[:, envs]), memory, starts[:, envs], candidates[None, :, 1:])
+        out = agent(obs.apply(lambda x: x[:, envs]), memory[..., envs, :], starts[:, envs], candidates[None, :, 1:])
         for (env, *action), probability in zip(candidates.tolist(), out.logprob[0].sum(-1).exp().tolist(), strict=True):
             odds[env][Action(*action)] = probability
     return odds
-
-
-def of_envs(memory: Any, for_one: Any, for_two: Any, envs: Tensor) -> Any:
-    """These environments' part of any agent's memory. Their axis is the one in which two fresh memories differ."""
-    if isinstance(memory, tuple | list):
-        return tuple(of_envs(*parts, envs) for parts in zip(memory, for_one, for_two, strict=True))
-    axis = batch_axis(for_one, for_two)
-    return memory if axis is None else memory.index_select(axis, envs)
 
 
 def saved_agent(agent: Any) -> Checkpoint:
