@@ -362,8 +362,7 @@ def collect(args: Args, agent: Agent, envs: VectorEnv, rollout: Rollout, noise: 
         rollout.logprobs[t] = out.logprob[0].sum(-1)
         rollout.values[t] = out.value[0]
 
-        with run.waiting_for_environments():
-            step = envs.step(out.actions[0].cpu())
+        step = envs.step(out.actions[0].cpu())
         run.advance(args.num_envs, step.finished)
 
         rollout.raw = step.obs.apply(lambda x: x.to(device, non_blocking=True))

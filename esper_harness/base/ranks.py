@@ -5,7 +5,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -52,21 +52,6 @@ def gather(items: list[T], group: Any = None) -> list[T]:
 def patient_group() -> Any:
     """For waits as long as a whole episode, which may be hours. A rank that dies still ends them at once."""
     return dist.new_group(backend="gloo", timeout=timedelta(days=7)) if world_size() > 1 else None
-
-
-def share_out(items: Sequence[T], at_once: int) -> Iterator[Sequence[T]]:
-    """This rank's part, perhaps empty, of each batch of `at_once` items. In rank order, the parts keep the order."""
-    for first in range(0, len(items), at_once):
-        batch = items[first : first + at_once]
-        yield batch[len(batch) * rank() // world_size() : len(batch) * (rank() + 1) // world_size()]
-
-
-def broadcast(value: T) -> T:
-    """Rank 0's value, on every rank."""
-    box = [value]
-    if world_size() > 1:
-        dist.broadcast_object_list(box)
-    return box[0]
 
 
 def gather_columns(x: torch.Tensor) -> torch.Tensor:

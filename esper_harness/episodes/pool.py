@@ -230,3 +230,11 @@ class Pool:
             actions, memory = controller.act(states, memory)
             states = self.play_epoch(actions)
         return self.episodes
+
+    def play_with_twins(
+        self, controller: Controller, tasks: Sequence[int], split: str, controls: bool = False, weights: bool = False
+    ) -> Iterator[tuple[Episode, twins.Finish, dict[str, Any]]]:
+        """Each task's episode, what it measures on this split, and its twin."""
+        episodes = self.play(controller, tasks)
+        finishes = self.call("finish", [(split, controls, weights)] * len(tasks))
+        return zip(episodes, finishes, self.call("twin", [(task, split) for task in tasks]), strict=True)

@@ -52,10 +52,6 @@ def flat_obs(x: Tensor, actions: int) -> Obs:
     return Obs(x.float(), torch.zeros(len(x), 1, 1), torch.zeros(len(x), 1, 1, 1), legal)
 
 
-def episode_rewards(episode: Episode, reward: Reward) -> list[dict[str, float]]:
-    return [reward(*step) for step in zip(episode.states, episode.actions, episode.states[1:], strict=False)]
-
-
 def note_odds(envs: VectorEnv, agent: Any, obs: Obs, memory: Any, starts: Tensor, actions: Tensor) -> None:
     """Before a step, so that the log of growth can say how likely each action was."""
     if isinstance(envs, GrowthEnvs):

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import tyro
 
@@ -43,6 +43,13 @@ def parse(kind: type[T], argv: Sequence[str] | None = None) -> T:
     return args
 
 
+def leave(status: int, message: str) -> NoReturn:
+    print(message, file=sys.stderr, flush=True)
+    if "RANK" in os.environ:  # a normal exit would wait in the process group's destructor for ranks that are gone
+        os._exit(status)
+    sys.exit(status)
+
+
 def cli(kind: type[T], main: Callable[[T], Any], argv: Sequence[str] | None = None) -> None:
     """Exit status: 2 for a user's mistake, 1 for a failure, 130 for Ctrl-C and 143 for SIGTERM."""
 
@@ -58,35 +65,24 @@ def cli(kind: type[T], main: Callable[[T], Any], argv: Sequence[str] | None = No
     threading.excepthook = thread_failed
     try:
         main(parse(kind, argv))
-        return
     except UserError as error:
-        status = 2
-        message = f"error: {error}"
+        leave(2, f"error: {error}")
     except RunFailure as error:
-        status = 1
-        message = f"failed: {error}"
+        leave(1, f"failed: {error}")
     except OSError as error:
         full = "the disk is full: " if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-        status = 2 if isinstance(error, PermissionError) else 1
-        message = f"failed: {full}{error}"
+        leave(2 if isinstance(error, PermissionError) else 1, f"failed: {full}{error}")
     except Exception as error:
-        if not (failure := compile_failure(error)):
-            raise
-        status = 1
-        message = f"failed: {failure}"
+        if failure := compile_failure(error):
+            leave(1, f"failed: {failure}")
+        raise
     except KeyboardInterrupt:
-        status = 130
-        message = "interrupted"
+        leave(130, "interrupted")
     except Terminated:
-        status = 143
-        message = "terminated"
+        leave(143, "terminated")
     finally:
         signal.signal(signal.SIGTERM, previous)
         threading.excepthook = usual_hook
-    print(message, file=sys.stderr, flush=True)
-    if "RANK" in os.environ:  # a normal exit would wait in the process group's destructor for ranks that are gone
-        os._exit(status)
-    sys.exit(status)
 
 
 def introduce(setup: Setup) -> str:
@@ -112,7 +108,6 @@ def experiment(
     `vet` gets a first state before anything is written, so that a script can refuse flags that do not fit the host.
     `usual` is the set of seeds where neither `blueprints` nor a user's task names one.
     """
-    args.resolve("episodes with states")
     args.check()
     check_resumable(args)
     args.machine.claim_process()

@@ -4,19 +4,20 @@ import csv
 import json
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from torch.utils.tensorboard.summary import hparams
 
-from esper_core import WAIT, Controller, Episode, UserError
+from esper_core import Controller, Episode, UserError
 from esper_harness.base.errors import describe
 from esper_harness.base.files import write_atomic, write_csv
-from esper_harness.base.ranks import gather, patient_group, share_out
+from esper_harness.base.ranks import gather
 from esper_harness.base.stats import estimate
-from esper_harness.episodes.episode_log import average, summarise
+from esper_harness.controllers.plans import Policy
+from esper_harness.episodes.episode_log import Finished, average, summarise
 from esper_harness.episodes.pool import Pool
 from esper_harness.episodes.twins import Finish
 from esper_harness.runs.export import export_model
@@ -25,6 +26,7 @@ from esper_harness.tasks.settings import flatten
 from esper_harness.tasks.task import task_id
 
 Row = dict[str, Any]
+Outcome = tuple[Row, Row, Finished]  # a task's row of eval.csv, its timeline, and its summary
 FIRST_COLUMNS = ("task", "accuracy", "twin_accuracy", "host_params", "final_params", "rent", "score", "kind")
 CONTROLS = (
     ("proven_score", "unproven seeds removed"),
@@ -83,57 +85,62 @@ def make_timeline(episode: Episode, twin: Row) -> Row:
     return {"task": episode.task, "kind": episode.kind, "metric": episode.states[0].metric, "lanes": lanes} | rounded
 
 
-def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int = 0) -> list[Row]:
+def evaluate(controller: Controller, run: Run, pool: Pool, flat_line_until: int = 0) -> None:
     """Score `controller`, print the table and export if asked. If the run has no learning curve, it gets a level."""
     args = run.args
-    options = args.evaluation
-    count = options.count(pool.setup.task.eval_episodes)
     split = "test" if args.evaluation.eval_split == "test" else "val"
-    tasks = [task_id(options.eval_split, options.eval_seed, number) for number in range(count)]
-    group = patient_group()
-    outcomes: list[tuple[Row, Row, Any]] = []
     best: list[Candidate] = []
-    for mine in share_out(tasks, pool.num_envs):
-        played = []
-        if mine:
-            episodes = pool.play(controller, mine)
-            results = pool.call("finish", [(split, options.controls, args.export is not None)] * len(mine))
-            twins = pool.call("twin", [(task, split) for task in mine])
-            for episode, result, twin in zip(episodes, results, twins, strict=True):
-                if args.export:
-                    lead = episode.states[-1].val_accuracy - twin["curve"][-1]
-                    best = [max([*best, Candidate(episode.validation_score, episode.task, lead, result.weights)])]
-                summary = summarise(episode, 0, {"episode": "evaluation"})
-                played.append((make_row(episode, result, twin, pool), make_timeline(episode, twin), summary))
-        outcomes += gather(played, group)
-        run.progress("evaluating", len(outcomes), count, f"score {fmean(row['score'] for row, *_ in outcomes):+.2f}")
-    rows = [row for row, *_ in outcomes]
-    best = gather(best)
-    if run.writes and rows:
-        timelines = [timeline for _, timeline, _ in outcomes]
-        metric = timelines[0]["metric"]
-        report(run, rows, timelines, [summary for *_, summary in outcomes], flat_line_until)
-        if args.export:
-            export(max(best), rows, split, metric, run, pool)
-        draw_timeline(run, rows, timelines)
-    gather([], group)  # the other ranks wait here for the export
-    # Whoever has their own model grown wants that model, and no more episodes.
-    if run.curve_point is None and (run.step or not args.host or options.eval_every):
-        run.curve.add(controller, [0, flat_line_until] if flat_line_until else [run.step])
-    run.say(f"Curves: tensorboard --logdir {shlex.quote(str(run.folder.parent))}")
-    if args.host and run.writes and rows:
+
+    def play(tasks: Sequence[int]) -> Iterator[Outcome]:
+        nonlocal best
+        played = pool.play_with_twins(controller, tasks, split, args.evaluation.controls, args.export is not None)
+        for episode, finish, twin in played:
+            if finish.weights:
+                lead = episode.states[-1].val_accuracy - twin["curve"][-1]
+                best = [max([*best, Candidate(episode.validation_score, episode.task, lead, finish.weights)])]
+            summary = summarise(episode, 0, {"episode": "evaluation"})
+            yield make_row(episode, finish, twin, pool), make_timeline(episode, twin), summary
+
+    rows, timelines = score_tasks(play, pool.setup.task.eval_episodes, pool.num_envs, run, flat_line_until)
+    candidates = gather(best, run.group)
+    if rows and args.export:
+        export(max(candidates), rows, split, timelines[0]["metric"], run, pool)
+    conclude(controller, rows, timelines, run, flat_line_until)
+    if rows and args.host:
         validation_gain = fmean(timeline["accuracy"][-1] - timeline["twin"][-1] for timeline in timelines)
-        run.say(verdict(rows, split, metric, validation_gain))
-    return rows
+        run.say(verdict(rows, split, timelines[0]["metric"], validation_gain))
 
 
-def report(run: Run, rows: Sequence[Row], timelines: list[Row], summaries: Sequence[Any], flat_line_until: int) -> None:
+def score_tasks(
+    play: Callable[[Sequence[int]], Iterator[Outcome]], usual_count: int, at_once: int, run: Run, flat_line_until: int
+) -> tuple[list[Row], list[Row]]:
+    """Play the evaluation's tasks, and write and print the results. Only rank 0 gets the rows and the timelines."""
+    options = run.args.evaluation
+    tasks = [task_id(options.eval_split, options.eval_seed, number) for number in range(options.count(usual_count))]
+    played: list[Outcome] = []
+    for batch in run.share_out(lambda mine: list(play(mine)), tasks, at_once):
+        played += batch
+        run.progress("evaluating", len(played), len(tasks), f"score {fmean(row['score'] for row, *_ in played):+.2f}")
+    if not (run.writes and played):
+        return [], []
+    rows, timelines, summaries = map(list, zip(*played, strict=True))
     rounded = [{name: round(x, 6) if isinstance(x, float) else x for name, x in row.items()} for row in rows]
     write_csv(run.folder / "eval.csv", rounded)
     write_atomic(run.folder / "timelines.json", json.dumps(timelines, separators=(",", ":")))
     log_results(run, rows, summaries, flat_line_until)
-    options = run.args.evaluation
     run.say(table(rows, options.eval_split, timelines[0]["metric"], options.controls))
+    return rows, timelines
+
+
+def conclude(controller: Any, rows: list[Row], timelines: list[Row], run: Run, flat_line_until: int) -> None:
+    """Draw the timeline, and a level for a run that has no learning curve."""
+    if rows:
+        draw_timeline(run, rows, timelines)
+    gather([], run.group)  # the other ranks wait here for the export
+    # Whoever has their own model grown wants that model, and no more episodes.
+    if run.curve_point is None and (run.step or not run.args.host or run.args.evaluation.eval_every):
+        run.curve.add(controller, [0, flat_line_until] if flat_line_until else [run.step])
+    run.say(f"Curves: tensorboard --logdir {shlex.quote(str(run.folder.parent))}")
 
 
 def export(best: Candidate, rows: Sequence[Row], split: str, metric: str, run: Run, pool: Pool) -> None:
@@ -144,9 +151,7 @@ def export(best: Candidate, rows: Sequence[Row], split: str, metric: str, run: R
     assert file is not None
     what = f"task {best.task}, which had the best validation score,"
     if run.args.host and best.lead < 0:
-        pool.reset([best.task])
-        for _ in range(pool.setup.epochs):
-            pool.play_epoch([WAIT])
+        pool.play(Policy({}), [best.task])  # it only waits
         weights = pool.call("finish", [(split, False, True)])[0].weights
         column = "twin_accuracy"
         what = f"the never-grown twin of task {best.task}, which was {-best.lead:.2f} points better on validation data,"

@@ -1,11 +1,11 @@
 """The learning curve: a controller's score on the same few tuning tasks, now and then while it trains."""
 
+import functools
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from esper_core import Controller, Episode, random_stream
-from esper_harness.base.ranks import gather, patient_group, share_out
 from esper_harness.episodes.episode_log import CURVE_TAG
 from esper_harness.episodes.pool import Pool
 from esper_harness.runs.run import Run
@@ -53,29 +53,17 @@ class PoolTrials:
         self.tasks = curve_tasks(pool)
         self.final_tasks = pool.setup.task.eval_episodes
         self.latest: dict[int, Played] = {}  # by task
-        self.group = patient_group()
+        self.at_once = pool.num_envs
 
-    def scores(self, controller: Controller) -> list[float]:
-        scores = []
+    def scores(self, controller: Controller, tasks: Sequence[int]) -> list[float]:
+        """It plays only the tasks that would go otherwise than they last did."""
         with self.pool.setting_aside(), random_stream(0):
-            for mine in share_out(self.tasks, self.pool.num_envs):
-                self.play(controller, mine)
-                scores += gather([self.latest[task].score for task in mine], self.group)
-        return scores
-
-    def play(self, controller: Controller, tasks: Sequence[int]) -> None:
-        """Those of the tasks that would go otherwise than they last did."""
-        pool = self.pool
-        repeated = repeated_tasks(controller, [self.latest[task].episode for task in tasks if task in self.latest])
-        tasks = [task for task in tasks if task not in repeated]
-        if not tasks:
-            return
-        episodes = pool.play(controller, tasks)
-        results = pool.call("finish", [("val", False, False)] * len(tasks))
-        twins = pool.call("twin", [(task, "val") for task in tasks])
-        for episode, result, twin in zip(episodes, results, twins, strict=True):
-            score = pool.setup.prices.score(result.grown.metric, twin["metric"], result.grown.usage)
-            self.latest[episode.task] = Played(episode, score)
+            repeated = repeated_tasks(controller, [self.latest[task].episode for task in tasks if task in self.latest])
+            if changed := [task for task in tasks if task not in repeated]:
+                for episode, finish, twin in self.pool.play_with_twins(controller, changed, "val"):
+                    score = self.pool.setup.prices.score(finish.grown.metric, twin["metric"], finish.grown.usage)
+                    self.latest[episode.task] = Played(episode, score)
+        return [self.latest[task].score for task in tasks]
 
 
 class LearningCurve:
@@ -103,7 +91,9 @@ class LearningCurve:
         """Log its score at each of these steps. Two of them draw a level line."""
         if self.every == 0:
             return
-        scores = self.trials.scores(controller)
+        play = functools.partial(self.trials.scores, controller)
+        batches = self.run.share_out(play, self.trials.tasks, self.trials.at_once)
+        mean = fmean(score for batch in batches for score in batch)
         for step in steps:
-            self.run.scalars({CURVE_TAG: fmean(scores)}, step)
-        self.run.curve_point = steps[-1], fmean(scores)
+            self.run.scalars({CURVE_TAG: mean}, step)
+        self.run.curve_point = steps[-1], mean

@@ -10,13 +10,9 @@ from esper_harness.base.ranks import gather_columns
 from esper_harness.controllers.encoding import HEADS
 
 
-def is_finite(stats: dict[str, float]) -> bool:
-    return all(map(math.isfinite, stats.values()))
-
-
 def ppo_metrics(history: list[dict[str, float]], rollout: Any, advantages: Tensor, ratios: Tensor) -> dict[str, float]:
     """`history` has each gradient step's statistics. The tensors are [steps, envs]."""
-    good = list(filter(is_finite, history))
+    good = [stats for stats in history if all(map(math.isfinite, stats.values()))]
     metrics = {tag: sum(stats[tag] for stats in good or history) / len(good or history) for tag in history[0]}
     metrics["charts/gradient_steps"] = len(history)
     metrics["health/skipped_steps"] = len(history) - len(good)

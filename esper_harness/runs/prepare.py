@@ -31,7 +31,6 @@ def prepare(args: Experiment, blueprints: core.Blueprints | None = None, usual: 
 
     The seeds are the first that is given of: `blueprints`, those of a user's task, the script's `usual`, the task's.
     """
-    args.resolve("episodes with states")
     own = args.make_task()
     if own is not None and not isinstance(own, Task):
         raise UserError(f"make_task must return an instance of a Task, not {own!r}")

@@ -15,12 +15,10 @@ from torch import Tensor
 
 from esper_core import Action, Controller, Episode, Reward, State, UserError
 from esper_harness.base.checkpoint import check_version
-from esper_harness.base.files import atomic, write_atomic
+from esper_harness.base.files import write_atomic
 from esper_harness.base.old_files import UNSAID, upgrade_state
-from esper_harness.base.ranks import gather, patient_group, share_out
 from esper_harness.controllers.encoding import Obs, Spec, encode, growth_spec
 from esper_harness.episodes.pool import Pool
-from esper_harness.episodes.vector import episode_rewards
 from esper_harness.growth.features import Observe
 from esper_harness.growth.seed_sets import SeedSet, named_set
 from esper_harness.runs.prepare import own_code
@@ -74,18 +72,15 @@ def record(controller: Controller, options: Recording, run: Run, pool: Pool) -> 
     if options.record is None:
         return
     tasks = [task_id("train", run.args.seed, n) for n in range(options.record_episodes)]
-    group = patient_group()
     scores = []
     controller = copy.deepcopy(controller)  # one that samples must reach the evaluation with its stream untouched
     lines = [packed_header(len(tasks), run)]
-    for mine in share_out(tasks, pool.num_envs):
-        episodes = gather(pool.play(controller, mine) if mine else [], group)
+    for episodes in run.share_out(lambda mine: pool.play(controller, mine), tasks, pool.num_envs):
         lines.append(packed(episodes))
         scores += [episode.validation_score for episode in episodes]
         run.progress("recording", len(scores), len(tasks), f"validation score {fmean(scores):.1f}")
     if run.writes:
-        with atomic(options.record) as file:
-            file.writelines(lines)
+        write_atomic(options.record, b"".join(lines))
     run.say(f"Recorded {len(tasks)} episodes in {options.record}")
 
 
@@ -190,8 +185,8 @@ def load_transitions(
         for episode in episodes:
             observations.append(encode(episode.states[:-1], observe, spec, slots))
             actions.append(torch.tensor(episode.actions))
-            paid = episode_rewards(episode, reward) if reward else [{}] * len(episode.actions)
-            rewards.append(torch.tensor([float(sum(components.values())) for components in paid]))
+            steps = zip(episode.states, episode.actions, episode.states[1:], strict=False)
+            rewards.append(torch.tensor([float(sum(reward(*step).values())) if reward else 0.0 for step in steps]))
             tasks.append(episode.task)
     obs = Obs(*(torch.stack(part, 1) for part in zip(*observations, strict=True)))
     numbers = {task: number for number, task in enumerate(dict.fromkeys(tasks))}

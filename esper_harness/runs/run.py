@@ -1,17 +1,16 @@
 """A run: its logs, progress, alerts and checkpoints. In a distributed run, only rank 0 writes."""
 
 import json
-import math
 import os
 import shlex
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,13 +19,14 @@ from tqdm import tqdm
 
 from esper_core import Controller, UserError
 from esper_harness.base.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
-from esper_harness.base.ranks import broadcast, gather, rank
+from esper_harness.base.ranks import gather, patient_group, rank, world_size
 from esper_harness.controllers.saved_agents import load_agent, saved_agent
 from esper_harness.episodes.episode_log import CURVE_TAG, Finished, average, layout
 from esper_harness.runs import run_folder
 from esper_harness.runs.alerts import Monitor
 from esper_harness.tasks.settings import Experiment
 
+T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 20.0
 
 
@@ -72,7 +72,6 @@ class Run:
         self.episodes: list[tuple[int, Finished]] = []
         self.bars: dict[str, ProgressBar] = {}
         self.profiled: set[str] = set()
-        self.score: float | None = None
         self.curve: Any = None  # the `LearningCurve`, where the problem has one
         self.curve_point: tuple[int, float] | None = None  # the learning curve's latest step and score
 
@@ -85,7 +84,7 @@ class Run:
                     self.open_folder(stack)
             except UserError as error:
                 refusal = error
-            self.folder, self.checkpoint, refusal = broadcast((self.folder, self.checkpoint, refusal))
+            self.folder, self.checkpoint, refusal = gather([(self.folder, self.checkpoint, refusal)])[0]  # rank 0's
             if refusal:
                 raise refusal
             if self.checkpoint:
@@ -93,9 +92,9 @@ class Run:
                 self.monitor = Monitor(**self.checkpoint["monitor"])
                 self.curve_point = self.checkpoint.get("curve_point")
             self.resources = stack.pop_all()
+        self.group = patient_group()
         self.first_step = self.step
-        self.started = self.logged = time.monotonic()
-        self.env_seconds = 0.0
+        self.started = time.monotonic()
         self.say(f"Run folder: {self.folder}" + (f" (resumed at step {self.step})" if self.step else ""))
         return self
 
@@ -145,12 +144,12 @@ class Run:
                 self.bars[label] = ProgressBar(label, total, first)
             self.bars[label].show(done, status)
 
-    @contextmanager
-    def waiting_for_environments(self) -> Iterator[None]:
-        """The rest of the time between two logs is the learner's."""
-        began = time.monotonic()
-        yield
-        self.env_seconds += time.monotonic() - began
+    def share_out(self, play: Callable[[list[int]], list[T]], tasks: list[int], at_once: int) -> Iterator[list[T]]:
+        """The results of each batch of `at_once` tasks, in order and on every rank. Each rank plays its part."""
+        for first in range(0, len(tasks), at_once):
+            batch = tasks[first : first + at_once]
+            mine = batch[len(batch) * rank() // world_size() : len(batch) * (rank() + 1) // world_size()]
+            yield gather(play(mine) if mine else [], self.group)
 
     def advance(self, steps: int, finished: Sequence[Finished] = ()) -> None:
         """Count one step of all environments. Episodes that end together each get a TensorBoard step of their own."""
@@ -169,22 +168,14 @@ class Run:
             self.events(episode.events)
         speed = (self.step - self.first_step) / (time.monotonic() - self.started)
         metrics = {**metrics, **average([episode for _, episode in episodes]), "charts/SPS": speed}
-        if self.env_seconds:
-            metrics["charts/learner_time_share"] = 1 - self.env_seconds / (time.monotonic() - self.logged)
-        self.env_seconds = 0.0
-        self.logged = time.monotonic()
         self.scalars(metrics, self.step)
         self.check_health(metrics, self.step / total_steps, self.step)
         for name, values in (details or {}).items() if self.monitor.detail_left else ():
             if (finite := values[values.isfinite()]).numel():
                 self.writer.add_histogram(f"detail/{name}", finite.detach().float().cpu(), self.step)
-        if episodes:
-            latest = metrics.get("charts/validation_score", sum(e.episodic_return for _, e in episodes) / len(episodes))
-            self.score = latest if self.score is None or math.isnan(self.score) else 0.8 * self.score + 0.2 * latest
-        name = "validation score" if "charts/validation_score" in metrics else "return"
-        status = f"{speed:.0f} steps/s" if self.score is None else f"{name} {self.score:.1f}"
+        status = f"{speed:.0f} steps/s"
         if self.curve_point:
-            status = f"{CURVE_TAG} {self.curve_point[1]:+.1f}, {speed:.0f} steps/s"
+            status = f"{CURVE_TAG} {self.curve_point[1]:+.1f}, {status}"
         self.progress("training", self.step, total_steps, status, self.first_step)
 
     def check_health(self, metrics: Mapping[str, float], progress: float, step: int) -> None:
@@ -206,9 +197,7 @@ class Run:
     def follow(self, controller: Controller, updates_done: int, total_steps: int) -> None:
         """Add a point to the learning curve, if one is due. Call it before the first update, and before each `save`."""
         if self.curve and self.curve.is_due(updates_done, total_steps):
-            began = time.monotonic()
             self.curve.add(controller, [self.step])
-            self.logged += time.monotonic() - began
 
     def restore(self, agent: Any, parts: Mapping[str, Any]) -> None:
         """In a resumed run, load what `save_agent` saved."""

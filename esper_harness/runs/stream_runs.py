@@ -3,7 +3,6 @@
 import copy
 import inspect
 import itertools
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -14,11 +13,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from esper_harness.base.ranks import gather, share_out
 from esper_harness.controllers.encoding import HEADS, Obs, Spec
-from esper_harness.episodes.episode_log import Finished
 from esper_harness.episodes.stream import Epoch, Stream
-from esper_harness.runs.evaluation import Row, draw_timeline, report
+from esper_harness.runs.evaluation import Outcome, conclude, score_tasks
 from esper_harness.runs.learning_curve import FIRST_TASK, LearningCurve
 from esper_harness.runs.run import Run
 from esper_harness.runs.run_folder import check_resumable
@@ -66,15 +63,16 @@ class StreamTrials:
     """Scores a controller on the learning curve's tasks."""
 
     final_tasks = FINAL_TASKS
+    at_once = CURVE_TASKS  # so a rank's part is always the same stack
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         self.tasks = [task_id("tuning", 0, FIRST_TASK + number) for number in range(CURVE_TASKS)]
-        self.stacks: list[Stack] = []
+        self.stack: Stack | None = None
 
-    def scores(self, controller: StreamController) -> list[float]:
-        self.stacks = self.stacks or [Stack(self.stream, mine) for mine in share_out(self.tasks, STACK) if mine]
-        return gather([score for stack in self.stacks for score in stack.play(controller)[1].tolist()])
+    def scores(self, controller: StreamController, tasks: Sequence[int]) -> list[float]:
+        self.stack = self.stack or Stack(self.stream, tasks)
+        return self.stack.play(controller)[1].tolist()
 
 
 @contextmanager
@@ -103,8 +101,7 @@ def lanes_of(blueprints: list[list[int]], fossils: list[list[bool]], names: Sequ
     return lanes
 
 
-def outcomes(stack: Stack, controller: StreamController) -> Iterator[tuple[Row, Row, Finished]]:
-    """For each task: its row of eval.csv, its timeline, and its summary."""
+def outcomes(stack: Stack, controller: StreamController) -> Iterator[Outcome]:
     stream, scores = stack.play(controller)
     by_task = (zip(*(x.movedim(0, -1).tolist() for x in log), strict=True) for log in (stream.whole_log(), stack.twins))
     start = stream.measured[0].accuracy.tolist()
@@ -138,17 +135,10 @@ def outcomes(stack: Stack, controller: StreamController) -> Iterator[tuple[Row, 
 
 def evaluate_on_stream(controller: StreamController, run: Run, stream: Stream, flat_line_until: int = 0) -> None:
     """Score `controller` and print the table. If the run has no learning curve, it gets a level."""
-    options = run.args.evaluation
-    tasks = [task_id(options.eval_split, options.eval_seed, number) for number in range(options.count(FINAL_TASKS))]
-    played: list[tuple[Row, Row, Finished]] = []
-    for mine in share_out(tasks, STACK):
+
+    def play_stack(tasks: Sequence[int]) -> Iterator[Outcome]:
         with run.profiling("episode"):
-            played += gather(list(outcomes(Stack(stream, mine), controller)) if mine else [])
-        run.progress("evaluating", len(played), len(tasks), f"score {fmean(row['score'] for row, *_ in played):+.2f}")
-    if run.writes and played:
-        rows, timelines, summaries = map(list, zip(*played, strict=True))
-        report(run, rows, timelines, summaries, flat_line_until)
-        draw_timeline(run, rows, timelines)
-    if run.curve_point is None:
-        run.curve.add(controller, [0, flat_line_until] if flat_line_until else [run.step])
-    run.say(f"Curves: tensorboard --logdir {shlex.quote(str(run.folder.parent))}")
+            yield from outcomes(Stack(stream, tasks), controller)
+
+    rows, timelines = score_tasks(play_stack, FINAL_TASKS, STACK, run, flat_line_until)
+    conclude(controller, rows, timelines, run, flat_line_until)
