@@ -26,7 +26,8 @@ TRAINING_HOST_MATRIX_RATE = 0.05
 # Seeds that are planted together all push the output the same way, so a larger group shares the rate of this many.
 # At the full rate, those of a deep model can wipe out its features before a new head has learned to read them.
 FULL_RATE_SEEDS = 12
-LORA_RATE_SHARE = 0.5  # of those rates, for seeds on all of a model's layers
+# A LoRA's seeds lie side by side in each block too. Their rate falls with the root of their number, from this many on.
+FULL_RATE_LORAS = 6
 SEED_MAX_GRAD_NORM = 1.0
 # The peak rates at which the host's own kind of optimiser also suits a seed from `BLUEPRINTS`.
 SOUND_RATES = ((SGD, 0.01, 1.0), (Adam, SEED_LR, 0.1))
@@ -116,8 +117,8 @@ class SeedTrainer:
         if (slot.centre is not None or slot.merges) and self.seed_lr != "host":
             sharing = 2 if slot.site.paired else 1  # a block's two seeds count as one, with the entries of both
             members = len(self.model.members(self.slots.index(slot)))
-            share = LORA_RATE_SHARE if slot.merges else min(1.0, FULL_RATE_SEEDS / members)
-            factor = self.matrix_rate / SEED_LR / math.sqrt(sharing) * share
+            share = math.sqrt(FULL_RATE_LORAS / members) if slot.merges else FULL_RATE_SEEDS / members
+            factor = self.matrix_rate / SEED_LR / math.sqrt(sharing) * min(1.0, share)
             return FlatOptimizer(groups, "adamw", SEED_MAX_GRAD_NORM, matrix_factor=factor, betas=self.betas)
         host = self.host_optimizer
         host_is_sgd = isinstance(host, SGD) or (isinstance(host, FlatOptimizer) and host.defaults["kind"] == "sgd")

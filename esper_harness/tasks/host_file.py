@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
-from esper_core import UserError
+from esper_core import UserError, random_stream
 from esper_harness.base.errors import describe
 
 
@@ -28,7 +28,8 @@ def load_builder(spec: str) -> Callable[[int], nn.Module]:
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # so that the file can import its neighbours
     try:
-        function = runpy.run_path(str(file), run_name=file.stem).get(name)
+        with random_stream(0):  # weights that it makes on import are then the same in every worker
+            function = runpy.run_path(str(file), run_name=file.stem).get(name)
     except Exception as error:
         raise UserError(f"--host: importing {file} failed with {describe(error)}") from error
     if not callable(function):
