@@ -21,6 +21,7 @@ from esper_harness.own_loop.slot_picking import pick_slots
 from esper_harness.runs import evaluation
 from esper_harness.runs.prepare import prepare
 from esper_harness.tasks.data.shapes import draw_shapes
+from esper_harness.tasks.host_file import load_builder
 
 MODELS = ROOT / "tests/tasks/models.py"
 AT_ONCE = "--no-wait-for-stabilisation --plateau-epochs 0 --min-epochs-left 0"
@@ -233,3 +234,9 @@ def test_seeds_have_float32_weights_or_better(dtype):
     garden = Garden(host=core.cnn_host(1, 4, (8, 8), {}).to(dtype), data=data)
     assert garden.plant(0, "cnn.conv_light", "gated", wait=2).slots[0].alpha > 0
     assert {p.dtype for p in garden.model.slots[0].parameters()} == {torch.promote_types(dtype, torch.float32)}
+
+
+def test_weights_that_a_host_file_makes_on_import_do_not_depend_on_when_it_is_imported():
+    Path("early.py").write_text("import torch\nnet = torch.nn.Linear(2, 2)\nbuild = lambda num_classes: net\n")
+    first, second = (load_builder("early.py:build")(2) for _ in range(2))
+    assert torch.equal(first.weight, second.weight)
