@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from esper_core import BLENDS, WAIT, Action, Op, State, UserError, is_ransomware
+from esper_harness.growth.observe_identity import group_contribution
 from esper_harness.growth.seed_sets import SEED_SETS
 
 Params = dict[str, Any]  # plain values, so that they fit in a checkpoint
@@ -31,7 +32,8 @@ def tend(state: State, cull_loss_points: float, cull_ransomware: bool) -> list[A
             why = f"it contributes {slot.contribution_points:+.2f}" + ("" if hurts else ", and brought no gain")
             culls.append((slot.contribution_points or 0, action.because(why)))
         elif action.op == Op.FOSSILIZE:
-            fossils.append((-slot.epochs_in_stage, action.because(f"it passes G5, at {slot.contribution_points:+.2f}")))
+            why = f"it passes G5, at {group_contribution(state, action.slot):+.2f}"
+            fossils.append((-slot.epochs_in_stage, action.because(why)))
     return [action for _, action in sorted(culls) + sorted(fossils)]
 
 

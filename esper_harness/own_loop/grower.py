@@ -230,9 +230,10 @@ class Grower:
                 self.carry_out(self.decide())
             if scaler is not None and scaler.is_enabled():
                 self.overflow_signal.send(trainer.overflows, scaler, any(self.growth.flops.trainable))
+            self.undo.add(setattr, self, "changed", self.changed)
+            self.changed = True
             if self.follower.is_due_after_pass(self.progress, scaler):
                 self.step_seeds()
-            self.changed = self.progress.acted or self.state.done
 
     def end_epoch(self) -> State:
         """Measure, let the governor judge the epoch, and move the seeds on. With `steps`, it only returns `state`."""
@@ -436,11 +437,13 @@ class Grower:
             return self.asker.ask(replace(self.state, legal=legal))
 
     def carry_out(self, action: Action) -> None:
+        started = time.perf_counter()
         self.note_decision()
         action = self.from_rank_0(action, self.model.device)
         self.growth.act(action, spared_slots(self.growth, self.loss_decides))
         self.mirrors.follow()
         self.mirrors.find_averages(has_planted=action.op == Op.GERMINATE)
+        self.own_seconds += time.perf_counter() - started
 
     def drop_gradients(self) -> None:
         """The seeds', when the user drops the host's."""

@@ -27,7 +27,7 @@ MIN_SAMPLES_WITH_MANY_LABELS = 32
 MIN_LABELS = 1024
 # A frozen host's gains are large, and its runs often short. Its sample shrinks to this share of the whole training,
 # but to no less than a quarter.
-FROZEN_SHARE = 1 / 16
+FROZEN_SHARE = 1 / 32
 MAX_STREAMED_BATCHES = 1000  # data with no length may have no end
 
 
