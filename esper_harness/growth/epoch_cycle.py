@@ -241,7 +241,7 @@ class Growth:
             return
         if stepped is not None:
             self.trainer.follow_schedule_of(stepped)
-        self.trainer.apply()
+        self.trainer.apply(max(1, self.epochs - self.epoch) / self.epochs)
         self.progress.passes = 0
         self.progress.steps += 1
         self.progress.epoch_steps += 1

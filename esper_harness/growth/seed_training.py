@@ -28,6 +28,7 @@ TRAINING_HOST_MATRIX_RATE = 0.05
 FULL_RATE_SEEDS = 12
 # A LoRA's seeds lie side by side in each block too. Their rate falls with the root of their number, from this many on.
 FULL_RATE_LORAS = 6
+LORA_DECAY_SHARE = 0.4  # with no optimiser whose schedule they could follow, it falls over this last part of the run
 SEED_MAX_GRAD_NORM = 1.0
 # The peak rates at which the host's own kind of optimiser also suits a seed from `BLUEPRINTS`.
 SOUND_RATES = ((SGD, 0.01, 1.0), (Adam, SEED_LR, 0.1))
@@ -152,8 +153,11 @@ class SeedTrainer:
                 self.gradients[parameter] = torch.empty_like(parameter).copy_(part.view(parameter.shape))
 
     @torch.no_grad()
-    def apply(self) -> None:
+    def apply(self, share_left: float) -> None:
+        """`share_left` is of the run, from this epoch on."""
         share = self.schedule()
+        if self.host_optimizer is None and any(team[0].merges for team in self.optimizers):
+            share = min(1.0, share_left / LORA_DECAY_SHARE)
         rate = highest_rate(self.host_optimizer) if self.seed_lr == "host" else self.seed_lr * share
         if self.ranks is not None:
             self.average_over_ranks()

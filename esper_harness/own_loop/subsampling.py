@@ -18,7 +18,7 @@ from esper_harness.growth.batches import Reading, has_rows, labels_in, samples_i
 # A decision's forward passes, as a share of the samples that are trained on between two decisions. A training step
 # costs about three forward passes, so this is 4% of the FLOPs, and as much again for each seed.
 MEASURED_SHARE = 0.12
-SETTLED_SHARE = 0.06  # likewise, while no decision is likely
+SETTLED_SHARE = 0.03  # likewise, while no decision is likely
 MIN_SETTLED_INTERVAL = 4
 LARGEST_ASSUMED_BATCH = 32  # a grower sees no training batch, so it goes by the validation's, up to this
 # A noisy measurement blinds the controller. Samples with many labels each, such as sentences, may be fewer.
