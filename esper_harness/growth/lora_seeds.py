@@ -43,8 +43,9 @@ class LoraSeed(nn.Module):
 
     def matrices(self) -> tuple[Tensor, Tensor]:
         """LoRA's A and B, in the shapes of layers' weights."""
-        down = self.down - (self.down * self.direction).sum(1, keepdim=True) * self.direction
-        up = self.up * self.gain
+        direction = self.direction.clone()  # DDP rewrites buffers at each pass, also before the last one's backward
+        down = self.down - (self.down * direction).sum(1, keepdim=True) * direction
+        up = self.up * self.gain.clone()
         if self.convolution:
             return down.unflatten(1, (-1, *self.convolution[0])), up[:, :, None, None]
         return down, up
@@ -136,13 +137,22 @@ class WeightWatch(TorchFunctionMode):
         return result
 
 
+def owners_of_weights(host: nn.Module) -> Counter[int]:
+    """By address. A layer that two attributes hold counts twice, since peft would replace only one of them."""
+    attributes = {}
+    for name, module in host.named_modules(remove_duplicate=False):
+        parent, _, attribute = name.rpartition(".")
+        attributes[host.get_submodule(parent), attribute] = module
+    return Counter(p.data_ptr() for module in attributes.values() for p in module.parameters(recurse=False))
+
+
 @torch.no_grad()
 def layer_problems(host: nn.Module, example: Example, calls: Sequence[Call]) -> dict[str, str | None]:
     """For each module, why a seed there could not be merged, or None."""
     modules = own_modules(host)
     problems = {name: why_not_a_matrix(module) for name, module in modules.items()}
     layers: dict[str, Any] = {name: modules[name] for name, problem in problems.items() if not problem}
-    owners = Counter(p.data_ptr() for module in modules.values() for p in module.parameters(recurse=False))
+    owners = owners_of_weights(host)
     inputs = {call.name: call.input for call in calls}
     with inspecting(host), ExitStack() as hooks:
         watch = WeightWatch()

@@ -156,7 +156,7 @@ class Validator:
         """Whether the host is a plain chain, and the slot's module a link of it. A restart there needs no trial."""
         host, slots = self.model.host, self.model.slots
         reaches_back = any(other.bypass and other.site.source != other.site.place.name for other in slots)
-        is_chain = type(host).forward is nn.Sequential.forward and not (reaches_back or slot.site.rank)
+        is_chain = type(host).forward is nn.Sequential.forward and not reaches_back
         return is_chain and "." not in slot.site.place.name and not isinstance(inputs, Through)
 
     @contextmanager

@@ -47,10 +47,10 @@ def loras_in(host: nn.Module) -> dict[str, Lora]:
         name = slot.site.place.name
         if not isinstance(slot.seed, LoraSeed):
             raise UserError(f"the {slot.state.blueprint} seed in {name} cannot be merged into a weight. {INSTEAD}")
-        if name not in modules:
-            raise UserError(f"the seed in {name} belongs to a model that holds this one; pass that")
-        if problem := why_not_a_matrix(modules[name]):
+        if name in modules and (problem := why_not_a_matrix(modules[name])):
             raise UserError(f"{name} {problem} now. Merge its seed before you wrap or quantise the layer")
+        if name not in modules or slot not in modules[name].children():
+            raise UserError(f"the seed in {name} belongs to a model that holds this one; pass that")
         down, up = slot.seed.matrices()
         if not (down.isfinite().all() and up.isfinite().all()):
             raise UserError(f"the seed in {name} is not finite. grower.detach() gives the last good model")

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import same
+from helpers import ROOT, same
 from torch import nn
 
 from esper_core import Rules, UserError
@@ -149,12 +150,14 @@ class Awkward(nn.Module):
         self.tied, self.its_twin, self.unused = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
         self.its_twin.weight = self.tied.weight
         self.computed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+        self.one_name = self.another_name = nn.Linear(8, 8)
         self.head = nn.Linear(8, 2)
 
     def forward(self, x):
         x = self.standardised(self.grouped(self.same(self.strided(x.to(self.strided.weight)))))
         x = self.twice(self.twice(self.encoder(x.flatten(2).mT)).mean(1))
         x = self.also_direct(self.rewritten(x)) @ self.also_direct.weight
+        x = self.another_name(self.one_name(x))
         return self.head(x + self.computed(self.its_twin(self.tied(x))))
 
 
@@ -237,6 +240,8 @@ def test_seeds_that_cannot_merge_are_refused_by_name_and_nothing_changes():
         assert same(model.state_dict(), state) and torch.equal(model(X), logits) and not Path("lora").exists()
     with pytest.raises(UserError, match=r"no identity\.lora seed"):
         save_adapter(mlp(), "lora")
+    with pytest.raises(UserError, match="a model that holds this one"):
+        merge_seeds(grow(mlp(), BATCH).detach()[2])
     ruined = grow(mlp(), BATCH).detach()
     slots_of(ruined)[1].seed.up.data.fill_(torch.nan)
     with pytest.raises(UserError, match="not finite"):
@@ -290,3 +295,10 @@ def test_a_run_resumes_exactly_and_refuses_another_rank():
     assert same(first[0].state_dict(), second[0].state_dict())
     with pytest.raises(UserError, match="rank=2"):
         begin(3)[1].load_state_dict(saved[1])
+
+
+def test_the_readmes_lines_run_as_written(capsys):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    exec(code, {})
+    before, after = re.search(r"accuracy went from (\S+) to (\S+),", capsys.readouterr().out).groups()
+    assert float(after) > float(before) + 20 and Path("adapter/adapter_model.safetensors").exists()

@@ -32,7 +32,7 @@ from esper_harness.runs.recording import load_transitions, read_recording
 from esper_harness.runs.run_folder import read_record
 
 pytestmark = pytest.mark.usefixtures("whole_shapes")
-V1, V2, V3 = (SAMPLES / f"v{version}" for version in (1, 2, 3))
+V1, V2, V3, V4 = (SAMPLES / f"v{version}" for version in (1, 2, 3, 4))
 
 
 def test_a_version_1_run_folder_resumes_compares_and_evaluates():
@@ -64,7 +64,7 @@ def test_a_version_1_recording_loads():
     assert data.actions[0, :, 0].tolist() == [Op.GERMINATE] * 2
 
 
-@pytest.mark.parametrize("samples", [V2, V3], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("samples", [V2, V3, V4], ids=lambda folder: folder.name)
 def test_a_later_versions_run_folder_export_and_recording_open(samples):
     shutil.copytree(samples / "run", "run")
     run(compare_runs, "run", tiny=False)
@@ -192,6 +192,29 @@ def test_version_3_seeds_and_a_version_2_growers_state_open():
 def small_mlp():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 2))
+
+
+def test_a_version_4_run_on_the_stream_resumes():
+    shutil.copytree(V4 / "stream_run", "run")
+    run(ppo, "--resume run --total-timesteps 64", tiny=False)
+    assert load_checkpoint("run")["step"] == 64
+
+
+def test_a_version_4_model_with_seeds_that_merge_loads_merges_and_grows_on():
+    saved = torch.load(V4 / "own_loop.pt", weights_only=True)
+    x, y, base, host = saved["x"], saved["y"], small_mlp(), small_mlp().requires_grad_(False)
+    base.load_state_dict(saved["base"])
+    pickled = torch.load(V4 / "whole_model.pt", weights_only=False)
+    for model in (load_grown(saved["model"], small_mlp()), load_grown(V4 / "seeds.safetensors", base), pickled):
+        assert torch.allclose(model(x), saved["output"], atol=1e-6)
+        assert torch.allclose(esper_harness.merge_seeds(model)(x), saved["output"], atol=1e-5)
+    grower = Grower(host, None, [(x, y)], controller=Everywhere("identity.lora", rank=2), steps=32)
+    host.load_state_dict(saved["model"])
+    grower.load_state_dict(saved["grower"])
+    for _ in range(25):
+        (loss := F.cross_entropy(host(x), y)).backward()
+        grower.step(loss)
+    assert grower.state.done and grower.state.val_loss < F.cross_entropy(saved["output"], y)
 
 
 @pytest.mark.xdist_group("other libraries")
