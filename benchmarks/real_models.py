@@ -34,10 +34,7 @@ from esper_harness.runs import cli
 from esper_harness.tasks.builtin import rate_share
 from esper_harness.tasks.settings import check_writable
 
-RowName = Literal[
-    "distilgpt2", "smollm2", "distilbert", "vit", "resnet-cifar10", "resnet-fashion", "resnet-tuned", "mlp", "cnn",
-    "diabetes",
-]  # fmt: skip
+RowName = Literal["distilgpt2", "smollm2", "distilbert", "vit", "resnet", "resnet-tuned", "mlp", "cnn", "diabetes"]
 MERGING = "identity.lora"
 HEAD_RATES = (1e-3, 3e-3, 1e-2)
 BODY_RATES = (1e-4, 3e-4, 1e-3)
@@ -245,16 +242,14 @@ def main(args: Args) -> None:
     check_writable("--file", args.file)
     Machine().claim_process()
     cifar10 = ("cifar10", args.cifar10)
-    fashion = ("fashion-mnist", args.fashion_mnist)
     makers: dict[str, Callable[[], Row]] = {
         "distilgpt2": lambda: real_rows.LanguageModel("distilbert/distilgpt2", text),
         "smollm2": lambda: real_rows.LanguageModel("HuggingFaceTB/SmolLM2-135M", text),
         "distilbert": lambda: real_rows.TextEncoder("distilbert/distilbert-base-uncased", text),
         "vit": lambda: real_rows.FrozenVit(*cifar10),
-        "resnet-cifar10": lambda: real_rows.FrozenResNet(*cifar10),
-        "resnet-fashion": lambda: real_rows.FrozenResNet(*fashion),
+        "resnet": lambda: real_rows.FrozenResNet(*cifar10),
         "resnet-tuned": lambda: real_rows.TunedResNet(*cifar10),
-        "mlp": lambda: real_rows.PixelMlp(*fashion),
+        "mlp": lambda: real_rows.PixelMlp("fashion-mnist", args.fashion_mnist),
         "cnn": lambda: real_rows.Cnn(*cifar10),
         "diabetes": real_rows.Diabetes,
     }

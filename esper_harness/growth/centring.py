@@ -105,18 +105,24 @@ def sample_moments(
     sums = [torch.zeros(3, width, dtype=torch.float64) for width in widths]
     sequences = [slot for slot in slots if slot.site.layout.kind in SEQUENCES]
 
+    def note(index: int, slot: SeedSlot, grid: Tensor) -> None:
+        if index not in noted:  # a user's step may run the model twice
+            noted.add(index)
+            sums[index] += moments(grid, counted.get(slot))
+
     def at_source(i: int, module: nn.Module, args: Any, kwargs: Any) -> None:
         source = core.first_tensor(args, kwargs)
         assert source is not None
-        sums[2 * i] += moments(slots[i].site.read_layout(bypass=True).to_grid(source), counted.get(slots[i]))
+        note(2 * i, slots[i], slots[i].site.read_layout(bypass=True).to_grid(source))
 
     def at_slot(i: int, module: nn.Module, args: Any, output: Any) -> None:
-        found = moments(slots[i].site.layout.to_grid(core.main_output(output)), counted.get(slots[i]))
-        sums[2 * i + 1] += found
+        grid = slots[i].site.layout.to_grid(core.main_output(output))
+        note(2 * i + 1, slots[i], grid)
         if not slots[i].bypass:
-            sums[2 * i] += found
+            note(2 * i, slots[i], grid)
 
     for batch in itertools.islice(batches, MAX_BATCHES):
+        noted: set[int] = set()
         counted = counted_positions(model, sequences, batch, loss) if sequences else {}
         with ExitStack() as hooks, torch.no_grad():
             for i, slot in enumerate(slots):

@@ -226,7 +226,7 @@ class Counted:
 
 @pytest.mark.parametrize("head", [False, True])
 def test_a_whole_run_of_the_plan_on_a_frozen_host_costs_under_four_passes_and_ends_measured(head):
-    counted = Counted(head)
+    counted = Counted(head, validation_samples=256)
     middle = counted.train(64)
     assert middle.unmeasured_epochs == 6
     state = counted.train(64)
@@ -260,7 +260,7 @@ def test_a_long_run_is_validated_now_and_then_and_a_loop_with_epochs_always():
     assert grower.state.slots[0].stage == Stage.FOSSILIZED
 
 
-@pytest.mark.parametrize(("steps", "samples"), [(16, 64), (64, 128), (400, 256)])
+@pytest.mark.parametrize(("steps", "samples"), [(16, 64), (128, 128), (400, 256)])
 def test_a_short_run_on_a_frozen_host_measures_fewer_samples(steps, samples):
     assert Counted(steps=steps).grower.state.validation_labels == samples
 

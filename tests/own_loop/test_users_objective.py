@@ -60,6 +60,7 @@ def error_rate(output, labels):
 def test_seeds_that_lower_the_training_loss_stay_whatever_the_accuracy_says(options, controller):
     host = build().requires_grad_(False)
     host[1].bias += torch.tensor([1.5, -1.5])
+    options = options | {"validation_samples": 256}
     grower = Grower(host, None, [(X, RARE)], 12, controller, steps=180, slots=["0"], seed_lr=0.02, **options)
     train(grower, None, lambda: WEIGHTED(host(X), RARE), 180)
     trained = host(X)
