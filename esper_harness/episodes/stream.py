@@ -31,9 +31,6 @@ PRETRAINING_STEPS, PRETRAINING_RATE, SEED_RATE = 48, 0.02, 0.02
 BETAS = STREAM.betas  # Adam's. They are so low that it needs no correction at the start
 # A block's hidden units: the host's, the seed's, and one for each that is always 1, and so carries its output's bias.
 UNITS, HOST_ONE, SEED_ONE, FIRST_SEED_UNIT = 32, 14, 15, 16
-# Beside a real model, seeds are far smaller. So this share of a learner's hosts counts as up to so many times as large.
-LARGE_SHARE, MOST_BULK = 0.4, 32
-BULK_POWERS = (-0.7, -0.35, 0.0)  # of each block's seed's rate: far from a large host's head, a seed achieves less
 REWARD_UNIT = 5.0  # at the usual --reward-scale, the returns of one task then differ by about 1
 OP_PRIOR = STREAM.op_prior  # an untrained agent's logit of each op
 OP_HEADS = HEADS_USED  # for each op, whether it uses the op, slot, blueprint and blend heads
@@ -109,7 +106,6 @@ class Hosts:
     units: Tensor  # [hosts, BLOCKS]: the host's own
     residual: Tensor  # [hosts, 1, 1]
     rate: Tensor  # [hosts]: 0 where the host is frozen
-    bulk: Tensor  # [hosts]: its own parameters and FLOPs count this many times
     first_seed_weights: Tensor  # [hosts, BLOCKS, WIDTH, UNITS]
     blueprint: Tensor  # [hosts, BLOCKS]: -1 in an empty slot
     age: Tensor  # [hosts, BLOCKS]
@@ -134,7 +130,6 @@ def new_hosts(dice: Dice) -> Hosts:
         units=units,
         residual=(residual < 0.6).float()[:, None, None],
         rate=torch.full_like(residual, PRETRAINING_RATE),
-        bulk=torch.ones_like(residual),
         first_seed_weights=inner,
         blueprint=torch.full_like(units, -1),
         age=torch.zeros_like(units),
@@ -161,8 +156,7 @@ def learning_rates(hosts: Hosts) -> list[Tensor]:
     """One for each of the weights. A fossil has stopped learning."""
     unit = torch.arange(UNITS, device=hosts.units.device)
     host_rate = hosts.rate[:, None, None]
-    seed_rate = SEED_RATE * hosts.bulk[:, None] ** hosts.bulk.new_tensor(BULK_POWERS) * ~hosts.fossil
-    by_unit = torch.where(unit >= SEED_ONE, seed_rate[..., None], host_rate)  # [hosts, BLOCKS, UNITS]
+    by_unit = torch.where(unit >= SEED_ONE, SEED_RATE * ~hosts.fossil[..., None], host_rate)  # [hosts, BLOCKS, UNITS]
     inner = by_unit * (unit != HOST_ONE) * (unit != SEED_ONE)
     blocks = [(inner[:, [block]], inner[:, [block]], by_unit[:, block, :, None]) for block in range(BLOCKS)]
     return [*(rate for rates in blocks for rate in rates), host_rate, host_rate]
@@ -221,12 +215,12 @@ def size_and_flops(hosts: Hosts, blueprint: Tensor) -> tuple[Tensor, Tensor]:
     seed_learns = (blueprint >= 0) & ~hosts.fossil
     learning = (trains | seed_learns).cumsum(-1)  # in the blocks up to each
     needs_input_gradient = F.pad(learning, (1, -1)) > 0
-    params = hosts.bulk * (WIDTH + 1) * CLASSES
-    products = hosts.bulk * WIDTH * CLASSES * (1 + 1 * trains[..., 0] + (learning[..., -1] > 0))
-    for units, learns, times in ((hosts.units, trains, hosts.bulk), (seed_units, seed_learns, 1)):
-        params = params + times * ((2 * WIDTH + 1) * units + WIDTH * (units > 0)).sum(-1)
+    params = torch.tensor((WIDTH + 1.0) * CLASSES)
+    products = WIDTH * CLASSES * (1.0 + 1 * trains[..., 0] + (learning[..., -1] > 0))
+    for units, learns in ((hosts.units, trains), (seed_units, seed_learns)):
+        params = params + ((2 * WIDTH + 1) * units + WIDTH * (units > 0)).sum(-1)
         passes = 2 + 2 * learns + (learns | needs_input_gradient) + needs_input_gradient  # over one of two matrices
-        products = products + times * (WIDTH * units * passes).sum(-1)
+        products = products + (WIDTH * units * passes).sum(-1)
     return params, 2 * products
 
 
@@ -277,7 +271,7 @@ class Stream:
         names = tuple(tuple(part) for part in self.features())
         self.spec = Spec(names, tuple(SHAPES), STREAM.name, OP_PRIOR, heads_used=OP_HEADS)
 
-    def begin(self, tasks: Sequence[int], copies: int = 1, some_are_large: bool = False) -> None:
+    def begin(self, tasks: Sequence[int], copies: int = 1) -> None:
         """Pretrain each task's host, and begin this many episodes with it."""
         self.dice = dice = Dice(tasks, self.machine.device)
         self.copies = 1
@@ -286,9 +280,6 @@ class Stream:
         self.train(PRETRAINING_STEPS)
         frozen, rate, restlessness = dice.uniform(3).T
         self.hosts.rate = (frozen > 0.7) * (0.002 + 0.006 * rate)
-        if some_are_large:
-            is_large, size = dice.uniform(2).T
-            self.hosts.bulk = MOST_BULK ** (size * (is_large < LARGE_SHARE))
         self.hosts = map_tensors(lambda x: x.detach().repeat_interleave(copies, 0), self.hosts)
         self.copies = copies
         self.shift_chance = 0.05 + 0.25 * restlessness
@@ -458,8 +449,7 @@ class Stream:
         self.steps_done = steps_done
         first = (steps_done // self.args.epochs + rank() * self.num_envs) // self.group_size
         numbers = range(first, first + self.num_envs // self.group_size)
-        tasks = [task_id("train", self.args.seed, number) for number in numbers]
-        self.begin(tasks, self.group_size, some_are_large=True)
+        self.begin([task_id("train", self.args.seed, number) for number in numbers], self.group_size)
         return self.observe()
 
     def reward(self, epoch: Epoch) -> Tensor:

@@ -301,13 +301,3 @@ def test_a_warm_start_keeps_the_usual_ops_beside_a_new_one():
     agent = ppo.Agent(replace(spec, op_prior=(*spec.op_prior, -7.0), heads_used=(*spec.heads_used, spec.heads_used[2])))
     ppo.start_from(agent, "stream")
     assert agent.op_head.bias.tolist() == [*weights("stream")["op_head.bias"].tolist(), -7.0]
-
-
-def test_only_a_learners_hosts_may_count_as_large_and_seeds_are_cheap_beside_those():
-    envs = begun()
-    assert (envs.hosts.bulk == 1).all()
-    seeds = torch.full_like(envs.hosts.blueprint, 4)
-    usual = envs.rent(seeds)
-    envs.begin(TASKS, some_are_large=True)
-    is_large = envs.hosts.bulk > 1
-    assert 0 < is_large.sum() < len(TASKS) and torch.equal(envs.rent(seeds) < usual, is_large)
