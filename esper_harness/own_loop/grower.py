@@ -436,6 +436,11 @@ class Grower:
             self.undo.note_attributes(self.asker)
             return self.asker.ask(replace(self.state, legal=legal))
 
+    def may_cull(self) -> bool:
+        """Seeds that nobody can remove need not be measured for each decision."""
+        offered = {action.op for action in offered_actions(self.growth, self.loss_decides, to_an_agent=False)}
+        return self.controller is None or (getattr(self.controller, "may_cull", True) and Op.CULL in offered)
+
     def carry_out(self, action: Action) -> None:
         started = time.perf_counter()
         self.note_decision()
@@ -486,7 +491,7 @@ class Grower:
         else:
             self.refuse_to_train_nothing()
             rollbacks = self.progress.rollbacks
-            self.growth.end_epoch(self.settled_interval, getattr(self.controller, "may_cull", True))
+            self.growth.end_epoch(self.settled_interval, self.may_cull())
             self.warn_of_ruin(f"epoch {self.state.epoch} was", rollbacks)
             self.mirrors.follow()
         self.changed = False

@@ -11,7 +11,7 @@ from helpers import planting, rows, run, same
 from torch import nn
 
 import heuristic_baseline as baselines
-from esper_core import Action, Op, Stage, UserError
+from esper_core import WAIT, Action, Op, Stage, UserError
 from esper_harness import Everywhere
 from esper_harness.growth import IDENTITY_BLUEPRINTS, rent_of_keeping, with_onward_offers
 from esper_harness.growth.host_calls import muting
@@ -247,6 +247,21 @@ def test_a_settled_model_is_validated_when_its_training_loss_rises_and_rolled_ba
     assert counted.train(8).rollbacks == 1 and same(counted.host[3].state_dict(), validated)
     assert counted.train(24).unmeasured_epochs > 0
     assert counted.train(8, factor=1e5).unmeasured_epochs == 0
+
+
+def test_seeds_that_a_hesitant_controller_may_not_cull_are_not_measured_for_each_of_its_decisions():
+    class Hesitant(Everywhere):
+        may_cull = True
+
+        def decide(self, state, memory):
+            action = super().decide(state, memory)
+            return action if action.op == Op.GERMINATE else WAIT
+
+    host = frozen()
+    controller = Hesitant(SEED, at_once=True)
+    grower = Grower(host, None, batches(), controller=controller, steps=128, loss_function=F.cross_entropy)
+    train(host, grower, 64)
+    assert grower.state.slots[0].stage == Stage.PROBATIONARY and grower.state.unmeasured_epochs > 3
 
 
 def test_a_long_run_is_validated_now_and_then_and_a_loop_with_epochs_always():
