@@ -31,6 +31,8 @@ MAX_BATCHES = 32
 ENOUGH_SAMPLES = 32  # of a batch, where its tensors in all the slots have more than `FEW_NUMBERS`
 FEW_NUMBERS = 1 << 20
 MAX_NUMBERS = 16 << 20
+# A language model keeps huge values at its first token. Scaled to those, a seed's output would drown every other token.
+OUTLIER_NORM = 10.0  # times the median token's
 SEQUENCES = ("tokens", "map1d")  # the layouts that may be padded
 
 
@@ -74,12 +76,15 @@ def weights_held(host: nn.Module) -> Iterator[None]:
             parameter.requires_grad_(True)
 
 
-def moments(grid: Tensor, counted: Tensor | None) -> Tensor:
+def moments(grid: Tensor, counted: Tensor | None, without_outliers: bool) -> Tensor:
     """[3, width]: for each channel the number of rows, their sum, and the sum of their squares."""
     is_padded = counted is not None and counted.shape == grid.shape[:-1]
     rows = (grid[counted] if is_padded else grid.flatten(0, -2)).float()
     if not len(rows):
         return torch.zeros(3, grid.shape[-1])
+    if without_outliers:
+        norms = rows.norm(dim=1)
+        rows = rows[~(norms > OUTLIER_NORM * norms.median())]
     variance, mean = (x.cpu().double() for x in torch.var_mean(rows, 0, correction=0))
     return len(rows) * torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
 
@@ -108,7 +113,8 @@ def sample_moments(
     def note(index: int, slot: SeedSlot, grid: Tensor) -> None:
         if index not in noted:  # a user's step may run the model twice
             noted.add(index)
-            sums[index] += moments(grid, counted.get(slot))
+            has_own_units = slot.site.layout.kind == "tokens" and not slot.merges  # a LoRA takes only a ratio
+            sums[index] += moments(grid, counted.get(slot), without_outliers=has_own_units)
 
     def at_source(i: int, module: nn.Module, args: Any, kwargs: Any) -> None:
         source = core.first_tensor(args, kwargs)

@@ -37,7 +37,7 @@ from esper_harness.own_loop.report import write_report
 from esper_harness.own_loop.rollbacks import LoopGovernor
 from esper_harness.own_loop.setting_up import capped, check_amounts, check_counts, study_validation
 from esper_harness.own_loop.slot_picking import pick_layers, pick_slots
-from esper_harness.own_loop.sparing import offered_actions, spared_slots
+from esper_harness.own_loop.sparing import has_seeds_in_doubt, offered_actions, spared_slots
 from esper_harness.own_loop.undoing import Undo
 from esper_harness.own_loop.wrappers import unwrap
 
@@ -437,9 +437,9 @@ class Grower:
             return self.asker.ask(replace(self.state, legal=legal))
 
     def may_cull(self) -> bool:
-        """Seeds that nobody can remove need not be measured for each decision."""
-        offered = {action.op for action in offered_actions(self.growth, self.loss_decides, to_an_agent=False)}
-        return self.controller is None or (getattr(self.controller, "may_cull", True) and Op.CULL in offered)
+        if self.controller is None:  # the user may
+            return True
+        return getattr(self.controller, "may_cull", True) and has_seeds_in_doubt(self.growth, self.loss_decides)
 
     def carry_out(self, action: Action) -> None:
         started = time.perf_counter()

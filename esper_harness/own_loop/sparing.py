@@ -7,6 +7,8 @@ better, and the validation loss may not be the one that is trained on.
 from esper_core import Action, Op
 from esper_harness.growth.epoch_cycle import Growth, noise_points
 from esper_harness.growth.grown_model import Group, contribution_of
+from esper_harness.growth.host_calls import MOSTLY_FROZEN
+from esper_harness.growth.observe_identity import group_contribution, rent_of_keeping
 
 CLEAR_FALL = 0.1  # a share of the training loss
 
@@ -39,16 +41,27 @@ def spared_slots(growth: Growth, loss_decides: bool) -> set[int]:
     return {growth.model.slots.index(slot) for group in groups for slot in group}
 
 
-def convolves_tokens(growth: Growth, action: Action) -> bool:
-    """Beside a block's attention. That pays in the zoo's shallow transformers, so agents learn to choose it.
+def is_wasteful(growth: Growth, action: Action) -> bool:
+    """Plantings that agents learn to choose on the zoo's small hosts, and that real ones gain nothing from.
 
-    A real one gains no more from it than from a low-rank seed, which is a quarter of the size.
+    Beside a block's attention, a convolution does what a low-rank seed does, at four times the size. Beside a group in
+    a frozen host, any seed triples the cost of measuring.
     """
-    site = growth.model.slots[action.slot].site
-    return action.op == Op.GERMINATE and site.paired and growth.state.blueprints[action.blueprint].kind == "conv"
+    if action.op != Op.GERMINATE:
+        return False
+    state = growth.state
+    convolves_tokens = growth.model.slots[action.slot].site.paired and state.blueprints[action.blueprint].kind == "conv"
+    return convolves_tokens or (bool(state.groups) and state.trainable_share < MOSTLY_FROZEN)
 
 
 def offered_actions(growth: Growth, loss_decides: bool, to_an_agent: bool) -> tuple[Action, ...]:
     spared = spared_slots(growth, loss_decides)
     legal = [action for action in growth.state.legal if action.op != Op.CULL or action.slot not in spared]
-    return tuple(action for action in legal if not (to_an_agent and convolves_tokens(growth, action)))
+    return tuple(action for action in legal if not (to_an_agent and is_wasteful(growth, action)))
+
+
+def has_seeds_in_doubt(growth: Growth, loss_decides: bool) -> bool:
+    """Those that may be culled, and do not earn their rent. Only they need to be measured for each decision."""
+    state = growth.state
+    slots = (action.slot for action in offered_actions(growth, loss_decides, False) if action.op == Op.CULL)
+    return any(group_contribution(state, slot) <= rent_of_keeping(state, slot) for slot in slots)

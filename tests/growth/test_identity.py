@@ -182,3 +182,16 @@ def test_a_contribution_is_right_where_a_later_bypass_reaches_back_past_its_modu
         assert seen.contribution_points == pytest.approx(state.val_accuracy - without)
     assert any(slot.contribution_points for slot in state.slots)
     assert garden.epoch(WAIT).rollbacks == 0 and planting(state, 0, "identity.mlp") not in state.legal
+
+
+def test_a_few_huge_tokens_do_not_set_a_seeds_scale():
+    scales = []
+    for first_token in (1.0, 1000.0):
+        torch.manual_seed(0)
+        x, y = torch.randn(16, 16, 4), torch.randint(2, (16, 16))
+        x[:, 0] *= first_token
+        host = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2)).requires_grad_(False)
+        grower = Grower(host, None, [(x, y)], 2, slots=["0"], blueprints=IDENTITY_BLUEPRINTS)
+        grower.act(planting(grower.state, 0, "identity.low_rank"))
+        scales.append(grower.model.slots[0].scales)
+    assert scales[1] == pytest.approx(scales[0], rel=0.1)
