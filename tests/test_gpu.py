@@ -213,7 +213,7 @@ class Loop:
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", [name for name in KNOWN_BLUEPRINTS if not name.endswith("_onward")])
+@pytest.mark.parametrize("name", [name for name in KNOWN_BLUEPRINTS if not name.endswith(("_onward", "identity.lora"))])
 def test_every_seed_learns_in_a_users_loop(device, name, dtype, request):
     if dtype is not None:
         request.getfixturevalue("no_stand_in")

@@ -437,9 +437,9 @@ class Grower:
             return self.asker.ask(replace(self.state, legal=legal))
 
     def may_cull(self) -> bool:
-        if self.controller is None:  # the user may
-            return True
-        return getattr(self.controller, "may_cull", True) and has_seeds_in_doubt(self.growth, self.loss_decides)
+        if isinstance(self.controller, AgentController):  # it may hesitate for long over seeds that it will keep
+            return has_seeds_in_doubt(self.growth, self.loss_decides)
+        return getattr(self.controller, "may_cull", True)
 
     def carry_out(self, action: Action) -> None:
         started = time.perf_counter()

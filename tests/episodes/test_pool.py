@@ -18,7 +18,7 @@ def test_a_group_shares_its_work_while_it_acts_alike_and_each_member_gets_what_i
     epochs, real, results = [], Environment.train_epoch, []
     monkeypatch.setattr(Environment, "train_epoch", lambda env, action: epochs.append(1) or real(env, action))
     for copyable in (True, False):
-        monkeypatch.setattr(type(setup.task), "copyable", copyable)
+        monkeypatch.setattr(setup.task, "copyable", copyable)
         pool = Pool(setup, 4, 0)
         pool.reset([0] * 4)
         for actions in zip(*plans, strict=True):

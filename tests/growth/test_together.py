@@ -12,7 +12,7 @@ from torch import nn
 
 import heuristic_baseline as baselines
 from esper_core import WAIT, Action, Op, Stage, UserError
-from esper_harness import Everywhere
+from esper_harness import Everywhere, load_controller
 from esper_harness.growth import IDENTITY_BLUEPRINTS, rent_of_keeping, with_onward_offers
 from esper_harness.growth.host_calls import muting
 from esper_harness.growth.identity_seeds import IDENTITY_RULES
@@ -249,19 +249,14 @@ def test_a_settled_model_is_validated_when_its_training_loss_rises_and_rolled_ba
     assert counted.train(8, factor=1e5).unmeasured_epochs == 0
 
 
-def test_seeds_that_a_hesitant_controller_may_not_cull_are_not_measured_for_each_of_its_decisions():
-    class Hesitant(Everywhere):
-        may_cull = True
-
-        def decide(self, state, memory):
-            action = super().decide(state, memory)
-            return action if action.op == Op.GERMINATE else WAIT
-
-    host = frozen()
-    controller = Hesitant(SEED, at_once=True)
-    grower = Grower(host, None, batches(), controller=controller, steps=128, loss_function=F.cross_entropy)
+def test_an_agent_that_hesitates_beside_a_helpful_group_may_not_plant_and_is_seldom_measured(monkeypatch):
+    host, agent = frozen(), load_controller("general")
+    monkeypatch.setattr(agent, "act", lambda states, memory: (offered.append(states[0].legal) or [WAIT], None))
+    grower, offered = Grower(host, None, batches(), controller=agent, steps=128), []
+    grower.act(planting(grower.state, 1, f"{SEED}_onward"))
     train(host, grower, 64)
-    assert grower.state.slots[0].stage == Stage.PROBATIONARY and grower.state.unmeasured_epochs > 3
+    assert grower.state.slots[1].stage == Stage.PROBATIONARY and grower.state.unmeasured_epochs > 3
+    assert Op.GERMINATE in {action.op for action in grower.state.legal} - {a.op for legal in offered for a in legal}
 
 
 def test_a_long_run_is_validated_now_and_then_and_a_loop_with_epochs_always():

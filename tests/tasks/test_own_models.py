@@ -102,9 +102,9 @@ def test_slots_are_picked_at_the_ends_of_blocks(build, expected):
 
 
 def test_own_host_and_data_default_to_one_task_whole_passes_and_their_own_size(own):
-    task = prepare(
-        parse(ppo.Args, ["--data", "data.npz", "--host", str(host("Encoder")), "--host-batch-size", "20"])
-    ).task
+    args = parse(ppo.Args, ["--data", "data.npz", "--host", str(host("Encoder")), "--host-batch-size", "20"])
+    args.check()
+    task = prepare(args).task
     assert (task.eval_episodes, task.steps_per_epoch, task.data.shape) == (1, 9, (3, 16, 16))
 
 
